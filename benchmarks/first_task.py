@@ -22,7 +22,7 @@ from ocar_repro._data.cifar100 import load_cifar100
 from ocar_repro._experiments import bench, machine
 from ocar_repro._experiments.config import configure
 from ocar_repro._experiments.experiment import Experiment
-from ocar_repro._learners.methods import METHODS
+from ocar_repro._learners.methods import IN_THE_PAPER
 from ocar_repro._learners.ocar import Ocar
 
 STARTS, WINDOW = (35, 114, 193), 10
@@ -34,7 +34,7 @@ def race(device: torch.device) -> list[dict[str, object]]:
     dataset = load_cifar100()
     experiments = {
         method: Experiment(configure("cifar100", method), dataset, device, stop=1)
-        for method in METHODS
+        for method in IN_THE_PAPER
         if method not in ("iid", "gdumb")  # one is ER, and the other only stores
     }
     for method in ("er", "ocar"):

@@ -22,7 +22,7 @@ from ocar_repro._experiments.experiment import Experiment
 from ocar_repro._experiments.machine import computing
 from ocar_repro._experiments.runner import load_data
 from ocar_repro._experiments.tuning import validation_score
-from ocar_repro._learners.methods import METHODS
+from ocar_repro._learners.methods import IN_THE_PAPER
 
 
 @cache
@@ -67,7 +67,7 @@ if __name__ == "__main__":
     options = parser.parse_args()
     rows = pd.read_csv(options.out).to_dict("records") if options.out.exists() else []
     with computing(threads=1):
-        for method in METHODS:
+        for method in IN_THE_PAPER:
             if all(row["method"] != method for row in rows):
                 scores = climb(options.benchmark, method)
                 rows += [{"method": method, "lr": lr, "score": s} for lr, s in scores.items()]

@@ -23,7 +23,7 @@ from .._parts.augment import Views
 from .._parts.limits import Count, Size
 from .._parts.networks import Classifier, mlp, network_for, resnet18, slim_resnet18
 
-# %% ../../nbs/6_running/01_benchmarks.ipynb #570df5f9
+# %% ../../nbs/6_running/01_benchmarks.ipynb #09b5ec74
 @dataclass(frozen=True, kw_only=True)
 class Protocol:
     "The rules that every method plays by."
@@ -50,6 +50,10 @@ class Benchmark:
     protocol: Protocol
     tuned: Tuned = field(default_factory=dict)
     classes_per_task: int = 1  # data with few classes gets fewer tasks, by default
+
+    def tuned_for(self, method: str) -> Mapping[str, Any]:
+        trains_like = {"er-plus": "er", "ocar-plus": "ocar"}
+        return self.tuned.get(trains_like.get(method, method), {})
 
 
 def _fixed_views(mean: list[float], std: list[float], pad: int, flip: bool) -> Callable[..., Views]:

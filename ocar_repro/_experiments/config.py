@@ -29,7 +29,7 @@ from .._parts.memory import Memory
 from .._parts.metrics import SCHEDULES
 from .._parts.networks import split_off_head
 
-# %% ../../nbs/6_running/04_config.ipynb #ba7a84e0
+# %% ../../nbs/6_running/04_config.ipynb #35def172
 Network = nn.Module | Callable[[int], nn.Module]
 _RESERVED = {"benchmark", "method", "seed", "eval", "network", "method_code", "mixed_tasks"}
 _RESERVED |= {"tasks", "batch_size", "validation", "memory_size", "short_batch"}
@@ -87,7 +87,7 @@ def configure(
         {name: p.default for name, p in group.items() if _is_plain(p.default)}
         for group in (own, for_data)
     )
-    values |= preset.tuned.get(found.name, {})
+    values |= preset.tuned_for(found.name)
     protocol, known, given = asdict(preset.protocol), known_settings(benchmark, found), set()
     for key, value in pairs(settings):
         given.add(key := choose(f"setting of {found.name}", key, known))

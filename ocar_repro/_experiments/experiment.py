@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['Progress', 'Experiment']
 
-# %% ../../nbs/6_running/07_experiment.ipynb #a595ed99
+# %% ../../nbs/6_running/07_experiment.ipynb #39b14690
 import math
 import time
 from collections.abc import Callable, Iterator
@@ -20,14 +20,15 @@ from torch import Tensor
 
 from .._data.datasets import Dataset
 from .._data.storage import Images, in_parts
-from .._data.streams import generator_for
+from .._data.streams import Task, generator_for
 from .config import Config, Network, apply_method, build_setup, settle
 from .._learners.gdumb import GDumb
+from .._learners.plus import AveragedReplay
 from .._parts import metrics
 from .._parts.files import require_plain
 from .._parts.inference import extract_features
 
-# %% ../../nbs/6_running/07_experiment.ipynb #f763b41d
+# %% ../../nbs/6_running/07_experiment.ipynb #272104b3
 @dataclass
 class Progress:
     "What has been done and measured so far."
@@ -66,6 +67,8 @@ class Experiment:
         self.tested = tested
         self.is_mixed = "mixed_tasks" in self.config.options
         self.is_offline = isinstance(self.learner, GDumb)
+        self.has_anytime_accuracy = not (self.is_mixed or self.is_offline)
+        self._validated: tuple[tuple[int, int], list[float]] | None = None
 
     @property
     def is_finished(self) -> bool:
@@ -119,13 +122,23 @@ class Experiment:
         progress, started = self.progress, time.perf_counter()
         seen = self.tasks if self.is_mixed else self.tasks[:task]
         with self._seeded("evaluation"), torch.no_grad():
-            scores = self._score(*self.train, [t.validation for t in seen])
+            scores = self._validate(seen)
             progress.curve += [(progress.batches, task, *row) for row in enumerate(scores, 1)]
             scores = [math.nan] * len(seen) if test else []
             if test and self.tested:
                 scores = self._score(*self.test, [t.test for t in seen])
         progress.eval_seconds += time.perf_counter() - started
         return scores
+
+    def _validate(self, seen: list[Task]) -> list[float]:
+        "The validation accuracies, computed anew unless the learner's predictions stand still."
+        version = (
+            self.learner.fits if type(self.learner) is AveragedReplay else self.progress.batches
+        )
+        if self._validated is None or self._validated[0] != (version, len(seen)):
+            scores = self._score(*self.train, [task.validation for task in seen])
+            self._validated = (version, len(seen)), scores
+        return self._validated[1]
 
     def _read(self, images: Images, rows: Tensor) -> Iterator[Tensor]:
         return (part.to(self.device) for part in in_parts(images, rows))
@@ -153,7 +166,7 @@ class Experiment:
 
     def restore(self, learner: dict[str, Any], progress: dict[str, Any]) -> None:
         self.learner.load_state_dict(learner)
-        self.progress = Progress(**progress)
+        self.progress, self._validated = Progress(**progress), None
 
     def curve(self) -> pd.DataFrame:
         return pd.DataFrame(self.progress.curve, columns=metrics.CURVE_COLUMNS)

@@ -26,7 +26,7 @@ from .._parts.inference import backend
 from .._parts.limits import Count
 from .._parts.metrics import average_anytime_accuracy, worst_case_accuracy
 
-# %% ../../nbs/6_running/08_runner.ipynb #346bd852
+# %% ../../nbs/6_running/08_runner.ipynb #c726179d
 _CHECKPOINT_SECONDS = 60
 
 
@@ -65,7 +65,7 @@ def _summarise(experiment: Experiment, identity: dict[str, Any], probe: bool) ->
     probed = experiment.probed_accuracy() if probe else None
     setup, names, seen = experiment.setup, experiment.dataset.classes, experiment.tasks
     labels = experiment.train[1][torch.cat([batch for task in seen for batch in task.batches])]
-    anytime = not (experiment.is_mixed or experiment.is_offline)
+    anytime = experiment.has_anytime_accuracy
     return {
         "format": RESULT_FORMAT,
         "benchmark": config.benchmark,

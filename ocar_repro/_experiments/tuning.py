@@ -24,7 +24,7 @@ from .settings import checked, choose, pairs
 from .._parts.limits import Rate, Share
 from .._parts.metrics import average_anytime_accuracy
 
-# %% ../../nbs/6_running/13_tuning.ipynb #a1bdad70
+# %% ../../nbs/6_running/13_tuning.ipynb #2a7932bf
 Space = dict[str, Any]
 _STUDY_FORMAT = 1
 
@@ -54,7 +54,7 @@ def search_space(config: Config, ranges: Sequence[str] | None = None) -> Space:
 
 def validation_score(experiment: Experiment, metric: str) -> float:
     "Train to the end, and return the final validation accuracy (`acc`) or `aaa`; 0 on divergence."
-    if metric == "aaa" and (experiment.is_mixed or experiment.is_offline):
+    if metric == "aaa" and not experiment.has_anytime_accuracy:
         raise ValueError(f"{experiment.config.method.name} has no AAA: use --metric acc")
     try:
         while not experiment.is_finished:

@@ -1,0 +1,64 @@
+"""What `er-plus` and `ocar-plus` add to replay."""
+
+import pandas as pd
+import pytest
+import torch
+from torch.testing import assert_close
+
+from ocar_repro._experiments.config import build_learner, configure
+from ocar_repro._experiments.experiment import Experiment
+from ocar_repro._experiments.runner import load_data
+from ocar_repro._learners import plus
+
+CPU = torch.device("cpu")
+
+
+def trained(benchmark, shape, batches=1, **settings):
+    torch.manual_seed(0)
+    config = configure(benchmark, "er-plus", settings={"passes": 1} | settings)
+    learner = build_learner(config, shape, 10, CPU)
+    for _ in range(batches):
+        images = torch.randint(256, (10, *shape), dtype=torch.uint8)
+        learner.observe(images, torch.arange(10))
+    return learner, images
+
+
+@pytest.mark.parametrize(
+    ("benchmark", "shape", "mirror", "alike"),
+    [
+        ("cifar100", (32, 32, 3), True, True),
+        ("cifar100", (32, 32, 3), False, False),
+        ("digits", (8, 8, 1), True, False),
+    ],
+)
+def test_mirror_images_score_alike_only_where_training_flips(benchmark, shape, mirror, alike):
+    learner, images = trained(benchmark, shape, mirror=mirror)
+    scores = learner._scores(images), learner._scores(images.flip(2))
+    assert torch.allclose(*scores, atol=1e-4) == alike
+
+
+def test_a_large_memory_is_sampled_from_end_to_end(monkeypatch):
+    monkeypatch.setattr(plus, "_MOST_ANCHORS", 40)
+    learner, _ = trained("digits", (8, 8, 1), batches=10, refit_every=1)
+    late = learner._features(learner.setup.memory.images[50:])
+    assert len(learner.setup.memory) == 100 and len(learner.head.anchors) == 40
+    directions = torch.nn.functional.normalize(late.sqrt()) - learner.head.centre
+    similarity = torch.nn.functional.normalize(directions) @ learner.head.anchors.T
+    assert 10 <= (similarity > 0.9999).sum() <= 30
+
+
+def test_without_a_memory_the_averaged_head_predicts():
+    learner, images = trained("digits", (8, 8, 1), batches=3, memory_size=0)
+    assert_close(learner._scores(images), learner.average(learner.setup.views.plain(images)))
+
+
+def test_reused_scores_are_those_of_evaluating_after_every_batch(monkeypatch):
+    config = configure("digits", "ocar-plus", eval="every")
+    reusing, anew = (Experiment(config, load_data(config, None), CPU, 3) for _ in range(2))
+    calls, predict = [], reusing.learner.predict
+    monkeypatch.setattr(reusing.learner, "predict", lambda x: calls.append(1) or predict(x))
+    while not anew.is_finished:
+        anew._validated = None
+        anew.advance(), reusing.advance()
+    pd.testing.assert_frame_equal(reusing.curve(), anew.curve())
+    assert len(calls) < reusing.progress.batches / 2
