@@ -684,6 +684,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '', 'doc_host': '', 'git_url
                                                                                                    'ocar_repro/_learners/plus.py'),
                                            'ocar_repro._learners.plus.AveragedReplay._fit': ( '5_learners/plus.html#averagedreplay._fit',
                                                                                               'ocar_repro/_learners/plus.py'),
+                                           'ocar_repro._learners.plus.AveragedReplay._loss': ( '5_learners/plus.html#averagedreplay._loss',
+                                                                                               'ocar_repro/_learners/plus.py'),
                                            'ocar_repro._learners.plus.AveragedReplay._scores': ( '5_learners/plus.html#averagedreplay._scores',
                                                                                                  'ocar_repro/_learners/plus.py'),
                                            'ocar_repro._learners.plus.AveragedReplay.observe': ( '5_learners/plus.html#averagedreplay.observe',

@@ -17,11 +17,11 @@ from matplotlib.axes import Axes
 from matplotlib.rcsetup import cycler
 from numpy.typing import ArrayLike
 
-# %% ../nbs/3_parts/11_plots.ipynb #4c97bee4
+# %% ../nbs/3_parts/11_plots.ipynb #8621c9bc
 _PALETTE = sns.color_palette("colorblind").as_hex()
 _COLORS = dict(
     zip(["ocar", "er", "ocar-ace", "er-ace"], [_PALETTE[i] for i in (0, 1, 2, 4)], strict=True)
-)
+) | {"ocar-plus": "#012a4a", "er-plus": "#7a3b00"}
 _STYLE: dict[Any, Any] = {
     **sns.axes_style("ticks"),
     "axes.prop_cycle": cycler(color=_PALETTE),

@@ -183,7 +183,7 @@ def ocar_derpp(
     curvature = Ocar(setup, lr, damping_growth, ema, classes_per_task, fisher, refresh_every)
     return DarkReplay(setup, lr, logit_weight, label_weight, curvature)
 
-# %% ../../nbs/5_learners/18_methods.ipynb #9803b929
+# %% ../../nbs/5_learners/18_methods.ipynb #6843d5a7
 def er_plus(
     setup: Setup,
     *,
@@ -193,15 +193,17 @@ def er_plus(
     sharpness: Positive = 0.7,
     ridge: Positive = 0.2,
     mirror: bool = True,
+    distill_weight: NonNegative = 1.0,
 ) -> Replay:
     "ER with the additions of ocar-plus, as its control."
-    return AveragedReplay(setup, lr, None, average_rate, refit_every, sharpness, ridge, mirror)
+    additions = average_rate, refit_every, sharpness, ridge, mirror, distill_weight
+    return AveragedReplay(setup, lr, None, *additions)
 
 
 def ocar_plus(
     setup: Setup,
     *,
-    lr: Positive = 7.03e-4,
+    lr: Positive = 1.4e-3,
     ema: Rate = 0.1385,
     damping_growth: NonNegative = 3.67e-8,
     classes_per_task: Positive = 5.0,
@@ -212,10 +214,12 @@ def ocar_plus(
     sharpness: Positive = 0.7,
     ridge: Positive = 0.2,
     mirror: bool = True,
+    distill_weight: NonNegative = 1.0,
 ) -> Replay:
-    "OCAR, predicting with averaged weights and a kernel classifier."
+    "OCAR with averaged weights, distillation from them, and a kernel classifier."
     curvature = Ocar(setup, lr, damping_growth, ema, classes_per_task, fisher, refresh_every)
-    return AveragedReplay(setup, lr, curvature, average_rate, refit_every, sharpness, ridge, mirror)
+    additions = average_rate, refit_every, sharpness, ridge, mirror, distill_weight
+    return AveragedReplay(setup, lr, curvature, *additions)
 
 
 def _by_name(*methods: Callable[..., Replay]) -> dict[str, Callable[..., Replay]]:

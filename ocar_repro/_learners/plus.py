@@ -3,23 +3,26 @@
 # %% auto #0
 __all__ = ['AveragedReplay']
 
-# %% ../../nbs/5_learners/17_plus.ipynb #f786cda6
+# %% ../../nbs/5_learners/17_plus.ipynb #496056fb
 import copy
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from .average import update_average
 from .kernel_head import KernelHead
+from .losses import Step, replay_loss
 from .replay import Preconditioner, Replay, Setup
 from .._parts.inference import extract_features
 
-# %% ../../nbs/5_learners/17_plus.ipynb #b4b23143
+# %% ../../nbs/5_learners/17_plus.ipynb #4f6f6f0a
+_TEMPERATURE = 2
 _MOST_ANCHORS = 4096  # the solve is cubic, so a larger memory is sampled
 
 
 class AveragedReplay(Replay):
-    "Replay that predicts with averaged weights and a classifier fitted to the memory."
+    "Replay that learns from its averaged weights, and predicts with them and a fitted head."
 
     saved = ("average", "frozen", "head", "since_growth", "fits")
 
@@ -33,11 +36,13 @@ class AveragedReplay(Replay):
         sharpness: float,
         ridge: float,
         mirror: bool,
+        distill_weight: float,
     ) -> None:
-        super().__init__(setup, lr, preconditioner=preconditioner)
+        super().__init__(setup, lr, self._loss, preconditioner)
+        self.distill_weight = distill_weight
         self.average_rate, self.refit_every = average_rate, refit_every
         self.mirror = mirror and setup.views.flip
-        self.average = copy.deepcopy(setup.model).requires_grad_(False)
+        self.average = copy.deepcopy(setup.model).requires_grad_(False).eval()
         self.frozen = copy.deepcopy(self.average)
         self.head = KernelHead(sharpness, ridge, setup.memory.images.device)
         self.since_growth = 0  # in batches
@@ -51,6 +56,14 @@ class AveragedReplay(Replay):
         if age % self.refit_every == 0 or (age < self.refit_every and age.bit_count() == 1):
             self._fit()
         return loss
+
+    def _loss(self, step: Step) -> Tensor:
+        if not self.distill_weight or step.new == len(step.labels):
+            return replay_loss(step)
+        teacher = self.average(step.inputs[step.new :])[:, : step.classes]
+        softened = [(z / _TEMPERATURE).log_softmax(1) for z in (step.logits[step.new :], teacher)]
+        divergence = F.kl_div(softened[0], softened[1], reduction="batchmean", log_target=True)
+        return replay_loss(step) + self.distill_weight * divergence
 
     def _fit(self) -> None:
         self.frozen.load_state_dict(self.average.state_dict())
