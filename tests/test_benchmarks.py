@@ -19,7 +19,7 @@ from ocar_repro import run
 from ocar_repro._data import cifar100, clear, mnist, storage, tinyimagenet
 from ocar_repro._experiments.benchmarks import BENCHMARKS
 from ocar_repro._experiments.config import configure
-from ocar_repro._learners.methods import METHODS
+from ocar_repro._learners.methods import IN_THE_PAPER
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*will not compare")
 QUICK = {"method": "er", "quiet": True, "no_probe": True, "eval": "tasks", "device": "cpu"}
@@ -208,4 +208,7 @@ def test_our_rates_are_the_best_of_the_recorded_search(benchmark):
     scores = pd.read_csv(Path(__file__).parents[1] / f"results/tuning/{benchmark}.csv")
     shortfall = scores.groupby("method")["score"].transform("max") - scores["score"]
     best = scores[shortfall <= (0 if benchmark == "digits" else 1)].groupby("method")["lr"].min()
-    assert {m: configure(benchmark, m).hyperparameters["lr"] for m in METHODS} == best.to_dict()
+    rates = {m: configure(benchmark, m).hyperparameters["lr"] for m in IN_THE_PAPER}
+    assert rates == best.to_dict()
+    for method in ("er", "ocar"):
+        assert configure(benchmark, f"{method}-plus").hyperparameters["lr"] == rates[method]
