@@ -9,6 +9,7 @@ from ocar_repro._experiments.config import build_learner, configure
 from ocar_repro._experiments.experiment import Experiment
 from ocar_repro._experiments.runner import load_data
 from ocar_repro._learners import plus
+from ocar_repro._learners.kernel_head import KernelHead
 
 CPU = torch.device("cpu")
 
@@ -62,3 +63,11 @@ def test_reused_scores_are_those_of_evaluating_after_every_batch(monkeypatch):
         anew.advance(), reusing.advance()
     pd.testing.assert_frame_equal(reusing.curve(), anew.curve())
     assert len(calls) < reusing.progress.batches / 2
+
+
+def test_the_smallest_ridge_allowed_still_solves_a_memory_of_duplicates():
+    head, labels = KernelHead(0.7, 0.01, CPU), (torch.arange(2000) < 20).long()
+    head.fit(torch.eye(2)[labels], labels, 2)
+    assert_close(head(torch.eye(2)), torch.eye(2), atol=0.01, rtol=0)
+    with pytest.raises(ValueError, match=r"ridge=0\.001"):
+        configure("digits", "ocar-plus", settings={"ridge": 0.001})
