@@ -197,5 +197,25 @@ def test_names_stay_text_in_every_format(records, tmp_path):
     assert len(list(tmp_path.glob("report/table1-*.p??"))) == 4
 
 
+@pytest.mark.skipif(not all(map(shutil.which, ["pdflatex", "pdftotext"])), reason="needs LaTeX")
+def test_the_latex_report_compiles_fits_the_page_and_keeps_names(records, tmp_path):
+    names = ["5%a&b|c$x$#{}<i>\\e", "[first]", "*star", "a--b---c", "'a'\"b\"!`", "αλτΓ"]
+    for name in ["er", "x_y~z^", *names]:
+        records(method=name)
+    records(method="a-method-whose-long-name-widens-the-table", eval="sparse")
+    assert main(["report", str(tmp_path)]) == 0
+    folder = tmp_path / "report"
+    preamble = (folder / "report.tex").read_text("utf-8").splitlines()[0].removeprefix("% Needs")
+    body = r"\begin{document}\input{report}\end{document}"
+    (folder / "paper.tex").write_text(r"\documentclass{article}" + preamble + body)
+
+    def output(*command):
+        return subprocess.check_output(command, cwd=folder, encoding="utf-8", errors="replace")
+
+    assert "Overfull" not in output("pdflatex", "-interaction=nonstopmode", "paper.tex")
+    printed = output("pdftotext", "-raw", "paper.pdf", "-").replace(" ", "")
+    assert [name for name in names if name not in printed] == []
+
+
 def test_a_report_needs_runs(tmp_path, capsys):
     assert main(["report", str(tmp_path)]) == 1 and "no finished run" in capsys.readouterr().err

@@ -4,8 +4,9 @@
 __all__ = ['Section', 'sections', 'not_run', 'as_text', 'as_markdown', 'as_latex', 'as_csv', 'draw_metrics', 'draw_tasks',
            'write_report']
 
-# %% ../../nbs/6_running/15_report.ipynb #aa266c05
+# %% ../../nbs/6_running/15_report.ipynb #d39e6e11
 import re
+import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -84,7 +85,7 @@ def not_run(table: Table) -> str:
         f"ocar sweep --benchmark {table.benchmark} --methods {','.join(absent)} --seeds 0 --out DIR"
     )
 
-# %% ../../nbs/6_running/15_report.ipynb #f2bfe1df
+# %% ../../nbs/6_running/15_report.ipynb #d666b9d0
 def as_text(section: Section) -> str:
     heading, lines = section
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
@@ -112,22 +113,30 @@ _LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {
     ">": r"\textgreater{}",
     "[": "{[}",  # at the start of a line, [ and * would be read as options of \\
     "*": "{*}",
+    '"': r'\texttt{"}',
+    "'": r"\textquotesingle{}",
+    "`": r"\textasciigrave{}",
     "±": r"$\pm$",
     "≤": r"$\leq$",
     "\n": " ",
 }
+for _letter in "αβγδεζηθικλμνξπρστυφχψωΓΔΘΛΞΠΣΥΦΨΩ":  # pdfLaTeX knows them only by name
+    _name = unicodedata.name(_letter).split()[-1].replace("LAMDA", "LAMBDA")
+    _LATEX[_letter] = f"$\\{_name.title() if _letter.isupper() else _name.lower()}$"
+
+_SHRINK_TO_FIT = r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%"
 
 
 def as_latex(section: Section) -> str:
     def escape(text: str) -> str:
-        text = text.translate(str.maketrans(_LATEX))
+        text = re.sub("-(?=-)", "-{}", text.translate(str.maketrans(_LATEX)))
         return re.sub("^  ", r"\\quad ", re.sub(r"^-(?=\d)", "$-$", text))
 
     heading, lines = section
     header, *body = (" & ".join(map(escape, line)) + r" \\" for line in lines)
     start = [r"\begin{table}", r"\centering", rf"\caption{{{escape(heading)}}}"]
-    start += [rf"\begin{{tabular}}{{l{'r' * (len(lines[0]) - 1)}}}", r"\toprule"]
-    end = [r"\bottomrule", r"\end{tabular}", r"\end{table}"]
+    start += [_SHRINK_TO_FIT, rf"\begin{{tabular}}{{l{'r' * (len(lines[0]) - 1)}}}", r"\toprule"]
+    end = [r"\bottomrule", r"\end{tabular}}", r"\end{table}"]
     return "\n".join([*start, header, r"\midrule", *body, *end])
 
 
@@ -196,7 +205,8 @@ def draw_tasks(table: Table, figure: Figure) -> None:
         lines, [f" {_literal(row.label)}" for row in table.rows], loc="outside right upper"
     )
 
-# %% ../../nbs/6_running/15_report.ipynb #649ea3f1
+# %% ../../nbs/6_running/15_report.ipynb #cb9fe03b
+_PACKAGES = r"% Needs \usepackage{booktabs,graphicx}"
 _LEGEND = "Percent: the mean over tasks, then mean ± sd over seeds. (n=…) marks fewer seeds."
 
 
@@ -209,7 +219,7 @@ def write_report(folder: Path, out: Path, baseline: str | None = None) -> str:
     notes = [_LEGEND, *(f"Not run: `{command}`" for table in tables if (command := not_run(table)))]
     contents = {
         "report.md": "\n\n".join([*map(as_markdown, parts), *notes]) + "\n",
-        "report.tex": "\n\n".join([r"% Needs \usepackage{booktabs}", *map(as_latex, parts)]) + "\n",
+        "report.tex": "\n\n".join([_PACKAGES, *map(as_latex, parts)]) + "\n",
         "report.csv": "\ufeff" + as_csv(tables, baseline),  # the mark tells Excel that it is UTF-8
     }
     out.mkdir(parents=True, exist_ok=True)
