@@ -104,5 +104,5 @@ def test_a_memory_keeps_the_first_task_and_a_tiny_one_still_runs(method, tmp_pat
         curve = pd.read_csv(tmp_path / str(size) / "curve.csv")
         first_task[size] = curve.query("eval_task == 1")["accuracy"].tail(5).median()
     assert first_task[100] > (30 if method == "agem" else 80)  # A-GEM has no replay loss
-    if method == "er":
+    if method in ("er", "agem"):
         assert first_task[0] < 20

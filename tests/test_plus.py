@@ -65,6 +65,13 @@ def test_reused_scores_are_those_of_evaluating_after_every_batch(monkeypatch):
     assert len(calls) < reusing.progress.batches / 2
 
 
+def test_the_control_has_the_additions_of_ocar_plus_and_the_rest_of_er():
+    er, control, ours = (configure("cifar100", m).flat() for m in ("er", "er-plus", "ocar-plus"))
+    additions = {key: ours[key] for key in control.keys() - er.keys()}
+    assert len(additions) == 6
+    assert control == er | additions | {"method": "er-plus"}
+
+
 def test_the_smallest_ridge_allowed_still_solves_a_memory_of_duplicates():
     head, labels = KernelHead(0.7, 0.01, CPU), (torch.arange(2000) < 20).long()
     head.fit(torch.eye(2)[labels], labels, 2)
