@@ -19,6 +19,7 @@ from ocar_repro._experiments.experiment import Experiment
 from ocar_repro._experiments.machine import computing
 from ocar_repro._experiments.runner import load_data
 from ocar_repro._learners.average import update_average
+from ocar_repro._learners.losses import distillation_loss
 from ocar_repro._parts.inference import extract_features
 
 TRAININGS = {"base": {}, "mix": {"mix": 0.5}, "distill": {"distill": 0.25, "lr": 1.4e-3}}
@@ -73,8 +74,7 @@ class Candidate(Replay):
         loss = F.cross_entropy(step.logits, self._targets)
         if self.distill and step.new < len(step.labels):
             teacher = self.averages["slow"](step.inputs[step.new :])[:, : step.classes]
-            softened = [(z / 2).log_softmax(1) for z in (step.logits[step.new :], teacher)]
-            divergence = F.kl_div(*softened, reduction="batchmean", log_target=True)
+            divergence = distillation_loss(step.logits[step.new :], teacher, 2)
             loss = loss + self.distill * 4 * divergence
         return loss
 

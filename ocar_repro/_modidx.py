@@ -545,6 +545,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '', 'doc_host': '', 'git_url
                                                                                    'ocar_repro/_learners/losses.py'),
                                              'ocar_repro._learners.losses.ace_loss': ( '5_learners/losses.html#ace_loss',
                                                                                        'ocar_repro/_learners/losses.py'),
+                                             'ocar_repro._learners.losses.distillation_loss': ( '5_learners/losses.html#distillation_loss',
+                                                                                                'ocar_repro/_learners/losses.py'),
                                              'ocar_repro._learners.losses.replay_loss': ( '5_learners/losses.html#replay_loss',
                                                                                           'ocar_repro/_learners/losses.py')},
             'ocar_repro._learners.lpr': { 'ocar_repro._learners.lpr.Lpr': ('5_learners/lpr.html#lpr', 'ocar_repro/_learners/lpr.py'),

@@ -3,16 +3,15 @@
 # %% auto #0
 __all__ = ['DistilledReplay']
 
-# %% ../../nbs/5_learners/05_lwf.ipynb #e2d89367
+# %% ../../nbs/5_learners/05_lwf.ipynb #9f604240
 import copy
 
-import torch.nn.functional as F
 from torch import Tensor
 
-from .losses import Step, replay_loss
+from .losses import Step, distillation_loss, replay_loss
 from .replay import Replay, Setup
 
-# %% ../../nbs/5_learners/05_lwf.ipynb #42821913
+# %% ../../nbs/5_learners/05_lwf.ipynb #ae359e90
 class DistilledReplay(Replay):
     saved = ("teacher", "first_classes")
 
@@ -34,9 +33,6 @@ class DistilledReplay(Replay):
         if not self.first_classes:
             return replay_loss(step)
         S = slice(self.first_classes if step.classes > self.first_classes else 0, step.classes)
-        student, teacher = (
-            (logits[:, S] / self.temperature).log_softmax(1)
-            for logits in (step.logits, self.teacher(step.inputs))
-        )
-        divergence = F.kl_div(student, teacher, reduction="batchmean", log_target=True)
+        teacher = self.teacher(step.inputs)
+        divergence = distillation_loss(step.logits[:, S], teacher[:, S], self.temperature)
         return replay_loss(step) + self.weight * divergence

@@ -3,20 +3,19 @@
 # %% auto #0
 __all__ = ['AveragedReplay']
 
-# %% ../../nbs/5_learners/17_plus.ipynb #496056fb
+# %% ../../nbs/5_learners/17_plus.ipynb #3837fa29
 import copy
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from .average import update_average
 from .kernel_head import KernelHead
-from .losses import Step, replay_loss
+from .losses import Step, distillation_loss, replay_loss
 from .replay import Preconditioner, Replay, Setup
 from .._parts.inference import extract_features
 
-# %% ../../nbs/5_learners/17_plus.ipynb #4f6f6f0a
+# %% ../../nbs/5_learners/17_plus.ipynb #c1015f5e
 _TEMPERATURE = 2
 _MOST_ANCHORS = 4096  # the solve is cubic, so a larger memory is sampled
 
@@ -61,8 +60,7 @@ class AveragedReplay(Replay):
         if not self.distill_weight or step.new == len(step.labels):
             return replay_loss(step)
         teacher = self.average(step.inputs[step.new :])[:, : step.classes]
-        softened = [(z / _TEMPERATURE).log_softmax(1) for z in (step.logits[step.new :], teacher)]
-        divergence = F.kl_div(softened[0], softened[1], reduction="batchmean", log_target=True)
+        divergence = distillation_loss(step.logits[step.new :], teacher, _TEMPERATURE)
         return replay_loss(step) + self.distill_weight * divergence
 
     def _fit(self) -> None:
