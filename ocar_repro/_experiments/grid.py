@@ -26,6 +26,9 @@ class Job:
     arguments: list[str]  # of `ocar`
     is_finished: bool
 
+    def file_in(self, logs: Path, suffix: str) -> Path:
+        return logs / f"{self.folder.parent.name}-{self.folder.name}.{suffix}"
+
 
 def parse_seeds(text: str) -> list[int]:
     "The seeds in a list such as `0-4,100`."

@@ -38,6 +38,12 @@ def last_words(log: Path) -> str:
     return (ours or lines or ["it stopped without a message"])[-1].removeprefix("ocar: ")
 
 
+def _start(arguments: list[str], log: Path) -> subprocess.Popen[bytes]:
+    with log.open("wb") as file:
+        command = [sys.executable, "-P", "-m", "ocar_repro", *arguments]
+        return subprocess.Popen(command, stdout=file, stderr=file)
+
+
 def run_locally(jobs: Sequence[Job], slots: Sequence[list[str]], logs: Path) -> dict[str, str]:
     "Run `jobs`, one in each slot at a time. Returns why each one that failed did."
     waiting, failures = list(jobs), {}
@@ -49,21 +55,8 @@ def run_locally(jobs: Sequence[Job], slots: Sequence[list[str]], logs: Path) -> 
                 for slot, options in enumerate(slots):
                     if slot not in running and waiting:
                         job = waiting.pop(0)
-                        log = logs / f"{job.folder.parent.name}-{job.folder.name}.log"
-                        command = [
-                            sys.executable,
-                            "-P",
-                            "-m",
-                            "ocar_repro",
-                            *job.arguments,
-                            *options,
-                        ]
-                        with log.open("wb") as file:
-                            running[slot] = (
-                                job,
-                                log,
-                                subprocess.Popen(command, stdout=file, stderr=file),
-                            )
+                        log = job.file_in(logs, "log")
+                        running[slot] = job, log, _start([*job.arguments, *options], log)
                 time.sleep(0.1)
                 for slot, (job, log, process) in list(running.items()):
                     if (status := process.poll()) is not None:

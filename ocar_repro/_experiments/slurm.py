@@ -53,10 +53,6 @@ def _queued() -> set[str] | None:
     return None if answer.returncode else set(answer.stdout.split())
 
 
-def _note(job: Job, logs: Path) -> Path:
-    return logs / f"{job.folder.parent.name}-{job.folder.name}.job"
-
-
 def submit(
     jobs: Sequence[Job], main: Callable[[list[str]], int], logs: Path, **sbatch: Any
 ) -> dict[str, str]:
@@ -65,7 +61,8 @@ def submit(
         raise FileNotFoundError("--slurm needs sbatch, which is not on the PATH")
     if (queued := _queued()) is None:
         raise ConnectionError("Slurm does not answer: try squeue")
-    ids = {job.name: note.read_text() for job in jobs if (note := _note(job, logs)).exists()}
+    notes = {job.name: job.file_in(logs, "job") for job in jobs}
+    ids = {name: note.read_text() for name, note in notes.items() if note.exists()}
     if new := [job for job in jobs if ids.get(job.name) not in queued]:
         executor = submitit.SlurmExecutor(logs, max_num_timeout=1000)
         executor.update_parameters(job_name="ocar", **{k: v for k, v in sbatch.items() if v})
@@ -75,7 +72,7 @@ def submit(
             raise ValueError(f"Slurm refused the jobs: {' '.join(str(error).split())}") from error
         for job, handle in zip(new, handles, strict=True):
             ids[job.name] = handle.job_id
-            _note(job, logs).write_text(handle.job_id)
+            notes[job.name].write_text(handle.job_id)
     return ids
 
 
