@@ -18,14 +18,19 @@ from .compiler import address, compile_c
 # %% ../../nbs/3_parts/07_training_kernel.ipynb #8d4c6826
 _SOURCE = r"""
 #include <string.h>
-typedef float vec __attribute__((vector_size(32), aligned(4)));
+#ifdef __AVX512F__
+#define W 16
+#else
+#define W 8
+#endif
+typedef float vec __attribute__((vector_size(4 * W), aligned(4)));
 #define AT(p) (*(vec *)(p))
 #define INLINE static inline __attribute__((always_inline))
 #define EACH(i, n) for (long i = 0; i < (n); i++)
-#define UNROLLED(i, n) _Pragma("GCC unroll 8") EACH(i, n)
-/* Eight channels at a time. The last eight may overlap those before. */
-#define CHANNELS(c) for (long next = 0, c; c = next + 8 > C ? C - 8 : next, next < C; next += 8)
-#define PADDED ((C + 7) / 8 * 8)
+#define UNROLLED(i, n) _Pragma("GCC unroll 10") EACH(i, n)
+/* W channels at a time. The last W may overlap those before. */
+#define CHANNELS(c) for (long next = 0, c; c = next + W > C ? C - W : next, next < C; next += W)
+#define PADDED ((C + W - 1) / W * W)
 #define TILES (C > 40 ? 40 : 20) /* in the cache at once */
 #define PLANE (TILES * PADDED + 16)
 #define WEIGHTS (C * PADDED + 16)
@@ -67,20 +72,24 @@ INLINE void gradient_line(const vec *u, long s, vec *to, long t) { /* G' */
 /* out[r, :] (+)= sum over j of a[r * ar + j * aj] * b[j, :], in blocks of R rows by V vectors. */
 INLINE void blocks(const float *a, long ar, long aj, const float *b, float *out, long rows,
                    long depth, int add, long C, int R, int V) {
-  for (long k = 0; k < PADDED; k += 8 * V) for (long r = 0; r < rows; r += R) {
-    vec sum[5][5];
+  for (long k = 0; k < PADDED; k += W * V) for (long r = 0; r < rows; r += R) {
+    vec sum[10][5];
     float *to = out + r * PADDED + k;
     UNROLLED(i, R) UNROLLED(v, V) sum[i][v] = (vec){0};
     _Pragma("GCC unroll 4") EACH(j, depth) UNROLLED(i, R) UNROLLED(v, V)
-      sum[i][v] += a[(r + i) * ar + j * aj] * AT(b + j * PADDED + k + 8 * v);
+      sum[i][v] += a[(r + i) * ar + j * aj] * AT(b + j * PADDED + k + W * v);
     UNROLLED(i, R) UNROLLED(v, V) {
-      if (add) sum[i][v] += AT(to + i * PADDED + 8 * v);
-      AT(to + i * PADDED + 8 * v) = sum[i][v];
+      if (add) sum[i][v] += AT(to + i * PADDED + W * v);
+      AT(to + i * PADDED + W * v) = sum[i][v];
     }
   }
 }
-#define PRODUCT(...) \
-  blocks(__VA_ARGS__, C, C == 20 ? 4 : C == 40 ? 2 : 5, C == 20 ? 3 : C == 40 ? 5 : 2)
+#if W == 16 /* as many sums as the registers hold */
+#define BLOCK C == 20 ? 10 : C == 40 ? 5 : 4, C == 20 ? 2 : C == 40 ? 3 : 5
+#else
+#define BLOCK C == 20 ? 4 : C == 40 ? 2 : 5, C == 20 ? 3 : C == 40 ? 5 : 2
+#endif
+#define PRODUCT(...) blocks(__VA_ARGS__, C, BLOCK)
 
 /* With `weights` 0, y = x * w. With 1, y is the output's gradient, and w receives the weights'.
    x and y: (n, S, S, C); w: (3, 3, C in, C out) */
