@@ -28,9 +28,11 @@ typedef float vec __attribute__((vector_size(4 * W), aligned(4)));
 #define INLINE static inline __attribute__((always_inline))
 #define EACH(i, n) for (long i = 0; i < (n); i++)
 #define UNROLLED(i, n) _Pragma("GCC unroll 10") EACH(i, n)
-/* W channels at a time. The last W may overlap those before. */
+/* W channels at a time. The last W may overlap those before: they start at `c` in a tensor,
+   and at `next` in the workspace, which keeps them aligned. SLOT is a channel's place there. */
 #define CHANNELS(c) for (long next = 0, c; c = next + W > C ? C - W : next, next < C; next += W)
 #define PADDED ((C + W - 1) / W * W)
+#define SLOT(c) ((c) < C / W * W ? (c) : (c) + PADDED - C)
 #define TILES (C > 40 ? 40 : 20) /* in the cache at once */
 #define PLANE (TILES * PADDED + 16)
 #define WEIGHTS (C * PADDED + 16)
@@ -65,19 +67,20 @@ INLINE void gradient_line(const vec *u, long s, vec *to, long t) { /* G' */
 /* `line` along both axes: from IN x IN vectors at `FROM` to OUT x OUT vectors at `TO`. */
 #define TRANSFORM(line, IN, OUT, FROM, TO) CHANNELS(c) { \
     vec half[IN * OUT], from[IN], to[OUT]; \
-    UNROLLED(i, IN) { UNROLLED(j, IN) from[j] = AT(FROM + c); line(from, 1, half + OUT * i, 1); } \
-    UNROLLED(j, OUT) { line(half + j, OUT, to, 1); UNROLLED(i, OUT) AT(TO + c) = to[i]; } \
+    UNROLLED(i, IN) { UNROLLED(j, IN) from[j] = AT(FROM); line(from, 1, half + OUT * i, 1); } \
+    UNROLLED(j, OUT) { line(half + j, OUT, to, 1); UNROLLED(i, OUT) AT(TO) = to[i]; } \
   }
 
-/* out[r, :] (+)= sum over j of a[r * ar + j * aj] * b[j, :], in blocks of R rows by V vectors. */
-INLINE void blocks(const float *a, long ar, long aj, const float *b, float *out, long rows,
-                   long depth, int add, long C, int R, int V) {
+/* out = a b, or with `add` out += a' b, in blocks of R rows by V vectors. */
+INLINE void blocks(const float *a, const float *b, float *out, long rows, long depth,
+                   int add, long C, int R, int V) {
   for (long k = 0; k < PADDED; k += W * V) for (long r = 0; r < rows; r += R) {
     vec sum[10][5];
     float *to = out + r * PADDED + k;
     UNROLLED(i, R) UNROLLED(v, V) sum[i][v] = (vec){0};
     _Pragma("GCC unroll 4") EACH(j, depth) UNROLLED(i, R) UNROLLED(v, V)
-      sum[i][v] += a[(r + i) * ar + j * aj] * AT(b + j * PADDED + k + W * v);
+      sum[i][v] += a[add ? j * PADDED + SLOT(r + i) : (r + i) * PADDED + SLOT(j)]
+                   * AT(b + j * PADDED + k + W * v);
     UNROLLED(i, R) UNROLLED(v, V) {
       if (add) sum[i][v] += AT(to + i * PADDED + W * v);
       AT(to + i * PADDED + W * v) = sum[i][v];
@@ -99,8 +102,8 @@ INLINE void convolution(const float *x, float *w, float *y, float *work, long n,
   float *V = work, *M = V + 36 * PLANE, *U = M + 36 * PLANE;
   long side = S / 4, tiles = n * side * side;
   if (weights) memset(U, 0, 36 * WEIGHTS * sizeof(float));
-  else EACH(r, C) TRANSFORM(filter_line, 3, 6, w + ((3 * i + j) * C + r) * C,
-                            U + (6 * i + j) * WEIGHTS + r * PADDED)
+  else EACH(r, C) TRANSFORM(filter_line, 3, 6, w + ((3 * i + j) * C + r) * C + c,
+                            U + (6 * i + j) * WEIGHTS + r * PADDED + next)
   for (long first = 0; first < tiles; first += TILES) {
     long count = tiles - first < TILES ? tiles - first : TILES, corner[40];
     EACH(t, count) {
@@ -111,9 +114,9 @@ INLINE void convolution(const float *x, float *w, float *y, float *work, long n,
         int inside = row + i > 0 && row + i <= S && col + j > 0 && col + j <= S;
         pixel[i][j] = inside ? x + corner[t] + ((i - 1) * S + j - 1) * C : zeros;
       }
-      TRANSFORM(input_line, 6, 6, pixel[i][j], V + (6 * i + j) * PLANE + t * PADDED)
-      if (weights) TRANSFORM(error_line, 4, 6, y + corner[t] + (i * S + j) * C,
-                             M + (6 * i + j) * PLANE + t * PADDED)
+      TRANSFORM(input_line, 6, 6, pixel[i][j] + c, V + (6 * i + j) * PLANE + t * PADDED + next)
+      if (weights) TRANSFORM(error_line, 4, 6, y + corner[t] + (i * S + j) * C + c,
+                             M + (6 * i + j) * PLANE + t * PADDED + next)
     }
     EACH(p, 36) {
       EACH(line, TILES * C / 36 + 1) { /* while the products run, fetch the next tiles */
@@ -121,14 +124,16 @@ INLINE void convolution(const float *x, float *w, float *y, float *work, long n,
         __builtin_prefetch(x + at + 4 * S * C, 0, 2);
         __builtin_prefetch(y + at + (weights ? 3 * S * C : 0), 0, 2);
       }
-      if (weights) PRODUCT(V + p * PLANE, 1, PADDED, M + p * PLANE, U + p * WEIGHTS, C, count, 1);
-      else PRODUCT(V + p * PLANE, PADDED, 1, U + p * WEIGHTS, M + p * PLANE, count, C, 0);
+      if (weights) PRODUCT(V + p * PLANE, M + p * PLANE, U + p * WEIGHTS, C, count, 1);
+      else PRODUCT(V + p * PLANE, U + p * WEIGHTS, M + p * PLANE, count, C, 0);
     }
-    if (!weights) EACH(t, count) TRANSFORM(output_line, 6, 4, M + (6 * i + j) * PLANE + t * PADDED,
-                                           y + corner[t] + (i * S + j) * C)
+    if (!weights) EACH(t, count)
+      TRANSFORM(output_line, 6, 4, M + (6 * i + j) * PLANE + t * PADDED + next,
+                y + corner[t] + (i * S + j) * C + c)
   }
-  if (weights) EACH(r, C) TRANSFORM(gradient_line, 6, 3, U + (6 * i + j) * WEIGHTS + r * PADDED,
-                                    w + ((3 * i + j) * C + r) * C)
+  if (weights) EACH(r, C)
+    TRANSFORM(gradient_line, 6, 3, U + (6 * i + j) * WEIGHTS + r * PADDED + next,
+              w + ((3 * i + j) * C + r) * C + c)
 }
 
 int workspace(int C) { return 36 * (2 * PLANE + WEIGHTS); }
@@ -159,7 +164,7 @@ def _kernel() -> ctypes.CDLL | None:
 def _call(x: Tensor, w: Tensor, y: Tensor, weights: bool) -> None:
     library, (n, channels, side, _) = _kernel(), x.shape
     assert library is not None
-    work = x.new_zeros(library.workspace(channels))
+    work = x.new_empty(library.workspace(channels))
     library.convolve(*map(address, (x, w, y, work)), n, side, channels, weights)
 
 
