@@ -103,6 +103,6 @@ def _features_in_lanes(
     threads, features = torch.get_num_threads(), list[Tensor]()
     with ThreadPoolExecutor(threads) as pool:  # the kernel releases the GIL
         for part in images.split(512):
-            chunks = view(part).split(_CHUNK)
+            chunks = view(part).split(32)  # whole groups of lanes, and few, to stay in the cache
             features += pool.map(in_lanes, chunks) if threads > 1 else map(in_lanes, chunks)
     return torch.cat(features)
