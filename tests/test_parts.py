@@ -1,6 +1,7 @@
 """Streams, memory, metrics and evaluation."""
 
 import copy
+import platform
 from collections import Counter
 
 import pandas as pd
@@ -14,7 +15,7 @@ from torch.testing import assert_close
 from ocar_repro import KFAC
 from ocar_repro._data.datasets import Dataset
 from ocar_repro._data.streams import make_stream
-from ocar_repro._parts import inference, metrics, winograd
+from ocar_repro._parts import inference, metrics, training_kernel, winograd
 from ocar_repro._parts.memory import Memory
 from ocar_repro._parts.networks import slim_resnet18
 
@@ -125,3 +126,23 @@ def test_steps_train_alike_with_and_without_the_kernels(shape, monkeypatch):
     for ours, theirs in zip(fast.parameters(), plain.parameters(), strict=True):
         # Rounding flips a few ReLUs, and each flip changes the gradient by more than rounding.
         assert (ours.grad - theirs.grad).norm() < 0.03 * theirs.grad.norm()
+
+
+@pytest.mark.usefixtures("one_thread")
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="the flags are for x86")
+@pytest.mark.parametrize("compiler", ["cc", "cc -mno-avx512f"])
+def test_the_training_kernel_is_right_at_each_vector_width(compiler, monkeypatch):
+    monkeypatch.setenv("CC", compiler)
+    monkeypatch.setenv("OCAR_KERNELS", "all")
+    if not (library := training_kernel._kernel.__wrapped__()):
+        pytest.skip("no C compiler")
+    monkeypatch.setattr(training_kernel, "_kernel", lambda: library)
+    for channels, side in [(20, 32), (40, 16), (80, 8), (160, 4)]:
+        conv = training_kernel.SlimConv(channels, channels, 3, padding=1, bias=False)
+        x = torch.randn(23, channels, side, side, requires_grad=True)
+        y, exact = conv(x), nn.functional.conv2d(x.double(), conv.weight.double(), padding=1)
+        assert "Winograd" in y.grad_fn.name()
+        error = torch.randn_like(y)
+        ours, truths = ([z, *torch.autograd.grad(z, (x, conv.weight), error)] for z in (y, exact))
+        for value, truth in zip(ours, truths, strict=True):
+            assert (value - truth).norm() < 2e-5 * truth.norm()
