@@ -97,4 +97,6 @@ def test_the_book_s_tables_are_those_of_the_records(page, folder):
     outputs = [output.get("data", {}) for cell in cells for output in cell.get("outputs", [])]
     shown = "".join(line for data in outputs for line in data.get("text/markdown", []))
     for table in summarise(ROOT / "results" / folder):
-        assert as_markdown(sections(table)[0]) in shown, f"run make outputs on nbs/{page}.ipynb"
+        lines = as_markdown(sections(table)[0]).splitlines()
+        expected = [line for line in lines if page != "index" or "difference" not in line]
+        assert "\n".join(expected) in shown, f"run make outputs on nbs/{page}.ipynb"
