@@ -22,8 +22,10 @@ def run_notebook(path: Path, run_slow: bool, store: bool) -> str | None:
         for cell in notebook.cells:
             if cell.cell_type != "code" or ("#| slow" in cell.source and not run_slow):
                 continue
-            cell.outputs = []
+            source, cell.outputs = cell.source, []
+            cell.source = source.removesuffix(";")  # execnb would drop printed text as well
             shell.cell(cell)
+            cell.source = source
             if shell.exc:
                 return shell.prettytb(fname=path)
             if cell.source.endswith(";"):  # as in Jupyter
