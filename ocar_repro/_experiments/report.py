@@ -183,8 +183,9 @@ def draw_metrics(table: Table, figure: Figure) -> None:
         ax.grid(axis="y", color="0.92")
         ax.margins(x=0.15)
     axes[0].set_yticks(range(len(table.rows)), [_literal(row.label) for row in table.rows])
-    grey = "; grey is published" if table.is_the_paper_s and len(published(table.benchmark)) else ""
-    figure.suptitle(_literal(table.title) + grey, fontsize="medium", wrap=True)
+    has_published = table.is_the_paper_s and len(published(table.benchmark))
+    key = "; diamonds are published" if has_published else ""
+    figure.suptitle(_literal(table.title) + key, fontsize="medium", wrap=True)
 
 
 def draw_tasks(table: Table, figure: Figure) -> None:
