@@ -11,15 +11,14 @@ from torch import nn
 
 # %% ../../nbs/2_methods/15_average.ipynb #995d2070
 @torch.no_grad()
-def update_average(average: nn.Module, model: nn.Module, rate: float, batches: int) -> None:
-    "Move `average` towards `model`, which has learnt from `batches` batches."
-    rate = max(rate, 5 / (4 + batches))
+def update_average(
+    average: nn.Module, model: nn.Module, rate: float, batches: int, spans: float = 5
+) -> None:
+    "Move `average` towards `model`. It remembers at most one in `spans` of the `batches` so far."
+    rate = max(rate, spans / (spans - 1 + batches))
     ours, theirs = (chain(m.parameters(), m.buffers()) for m in (average, model))
     pairs = list(zip(ours, theirs, strict=True))
-    for is_real in (True, False):  # all tensors of a kind at once, which a GPU does in one go
-        if kind := [pair for pair in pairs if pair[0].is_floating_point() == is_real]:
-            means, latest = map(list, zip(*kind, strict=True))
-            if is_real:
-                torch._foreach_lerp_(means, latest, rate)
-            else:
-                torch._foreach_copy_(means, latest)
+    real = [pair for pair in pairs if pair[0].is_floating_point()]
+    torch._foreach_lerp_([mean for mean, _ in real], [latest for _, latest in real], rate)
+    if counts := [pair for pair in pairs if not pair[0].is_floating_point()]:
+        torch._foreach_copy_([mean for mean, _ in counts], [latest for _, latest in counts])

@@ -118,6 +118,9 @@ class Replay(FormerStages):
         rows = torch.tensor([self._rows.setdefault(y, len(self._rows)) for y in labels.tolist()])
         if len(self._rows) > known:
             self._replayer().forget()  # the number of classes is frozen into a graph
+        return self._learn(images, rows)
+
+    def _learn(self, images: Tensor, rows: Tensor) -> Tensor:
         if self.store_first:
             self.store_batch(images, rows)
         if len(rows) >= self.setup.min_batch and self.setup.passes:
@@ -185,11 +188,11 @@ class Replay(FormerStages):
             self._stored_logits = with_rows(self._stored_logits, len(memory.images))
             if len(offered[0]):
                 kept, slots = memory.on_device(torch.stack(offered))
-                self._stored_logits[slots] = self._logits(images, half=False)[kept]
+                self._stored_logits[slots] = self._logits(self.setup.model, images, False)[kept]
 
     def class_scores(self, images: Tensor) -> Tensor:
         "For each image, a score for each row of the head. `predict` takes the best of those seen."
-        return self._logits(images, self.setup._half)
+        return self._logits(self._predicting_network(), images, self.setup._half)
 
     def needs_finishing(self) -> bool:
         "Whether `finish_stream` has work left."
@@ -235,9 +238,12 @@ class Replay(FormerStages):
     def _evaluate(self, network: nn.Module, images: Tensor, half: bool) -> Tensor:
         return extract_features(network, images, self.setup.views.plain, half)
 
+    def _predicting_network(self) -> Classifier:
+        return self.setup.model
+
     @torch.no_grad()
-    def _logits(self, images: Tensor, half: bool) -> Tensor:
-        model, evaluate = self.setup.model, partial(self._replayer(), self._evaluate)
+    def _logits(self, model: Classifier, images: Tensor, half: bool) -> Tensor:
+        evaluate = partial(self._replayer(), self._evaluate)
         if type(model).forward is not Classifier.forward:  # it does more than features and head
             return evaluate(model, images, half)
         logits: Tensor = model.head(evaluate(model.features, images, half))
