@@ -22,7 +22,9 @@ setup(
     packages=find_packages(include=["ocar_repro*"]),
     package_data={"ocar_repro": ["py.typed", "*.csv", "_cpu/*.c", "_cpu/*.h", "_data/*.npz"]},
     install_requires=settings["requirements"].split(),
-    extras_require={"dev": settings["dev_requirements"].split()},
+    extras_require={
+        extra: settings[f"{extra}_requirements"].split() for extra in ("dev", "timm", "tensorboard")
+    },
     entry_points={
         "console_scripts": settings["console_scripts"].split(),
         "nbdev": ["ocar_repro=ocar_repro._modidx:d"],

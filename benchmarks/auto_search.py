@@ -32,9 +32,11 @@ class Stream:
     settings: dict[str, Any] = field(default_factory=dict)
     seeds: tuple[int, ...] = (100,)
     stop: int | None = None
+    network: str | None = None
 
 
 THREE = 100, 101, 102
+FROZEN = {"freeze": True, "input_size": 128}
 # A large validation share thins a stream, and only its first 500 images of a task are scored.
 STREAMS = {
     "digits": Stream("digits", seeds=THREE),
@@ -47,6 +49,7 @@ STREAMS = {
     "rotated-mnist": Stream("rotated-mnist"),
     "cifar100-first-tasks": Stream("cifar100", {"validation": 0.2}, stop=2),
     "tinyimagenet-first-task": Stream("tinyimagenet", {"passes": 1, "validation": 0.1}, stop=1),
+    "cifar100-frozen": Stream("cifar100", FROZEN, network="timm:resnet18.a1_in1k"),
 }
 
 
@@ -58,7 +61,7 @@ def dataset(benchmark: str) -> Dataset:
 
 def score(stream: Stream, seed: int, method: str, settings: list[str]) -> dict[str, Any]:
     fixed = [f"{key}={value}" for key, value in stream.settings.items()]
-    config = configure(stream.benchmark, method, seed, "sparse", fixed + settings)
+    config = configure(stream.benchmark, method, seed, "sparse", fixed + settings, stream.network)
     data, cpu = dataset(stream.benchmark), torch.device("cpu")
     experiment = Experiment(config, data, cpu, stream.stop, tested=False)
     experiment.tasks = [replace(t, validation=t.validation[:500]) for t in experiment.tasks]

@@ -34,6 +34,7 @@ website:
           - {section: "Parts", contents: "9_source/2_parts/*.ipynb"}
           - {section: "Data", contents: "9_source/3_data/*.ipynb"}
           - {section: "Runs", contents: "9_source/4_run/*.ipynb"}
+          - {section: "The online learner", contents: "9_source/5_online/*.ipynb"}
           - {section: "Sweeps", contents: "9_source/5_sweep/*.ipynb"}
           - {section: "Reports", contents: "9_source/6_report/*.ipynb"}
           - {section: "The command line", contents: "9_source/7_cli/*.ipynb"}

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from ._curvature.kfac import KFAC
+    from ._online.learner import OnlineLearner
     from ._run.records import load_runs
     from ._run.runner import run
     from ._gpu.host import on_host
@@ -22,6 +23,7 @@ __all__ = [
     "Classifier",
     "Memory",
     "Ocar",
+    "OnlineLearner",
     "Replay",
     "Setup",
     "Step",
@@ -40,6 +42,7 @@ _HOMES = {
     "Classifier": "._parts.networks",
     "Memory": "._parts.memory",
     "Ocar": "._learners.ocar",
+    "OnlineLearner": "._online.learner",
     "Replay": "._learners.replay",
     "Setup": "._learners.replay",
     "Step": "._learners.losses",

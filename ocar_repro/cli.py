@@ -7,6 +7,7 @@ __all__ = ['main']
 import argparse
 import io
 import json
+import os
 import sys
 import warnings
 from collections.abc import Iterator, Sequence
@@ -18,7 +19,7 @@ from . import __version__
 from . import _commands as commands
 
 # %% ../nbs/9_source/7_cli/02_cli.ipynb #4cc339d0
-_BENCHMARKS = "cifar100 (default), tinyimagenet, clear, mnist, rotated-mnist, digits or folder"
+_BENCHMARKS = "cifar100 (default), tinyimagenet, clear, mnist, rotated-mnist, digits, folder or csv"
 _OWN = "from `ocar methods`, or your own as file.py:function or package:function"
 
 
@@ -61,12 +62,28 @@ def _parser() -> argparse.ArgumentParser:
     run("--out", **folder, required=True, help="for the record and the checkpoint")
     run("--quiet", action="store_true", help="show no progress bar")
 
+    run("--tensorboard", action="store_true", help="log each evaluation to DIR/tensorboard")
+
+    predict = command(commands.predict, "print the path, label and confidence of images, as CSV")
+    export = command(commands.export, "write a run's predictor as a module that needs only PyTorch")
+    for add in (predict, export):
+        add("run", type=Path, metavar="RUN", help="a run's folder, or a saved learner")
+        add("--network", metavar="FILE:NAME", help="your own network, if the run had one")
+        add("--method", metavar="FILE:NAME", help="your own method, if the run had one")
+    predict("images", type=Path, nargs="+", metavar="IMAGES", help="files or folders")
+    predict("--device", metavar="D", help="cpu, cuda, cuda:1, ... (default: CUDA where present)")
+    export("out", type=Path, metavar="FILE", help="for torch.export.load, as in model.pt2")
+
     methods = command(commands.methods, "list the methods with their hyperparameters")
     methods("names", nargs="*", metavar="NAME", help="default: all of ours")
 
     sweep = command(commands.sweep, "run a grid of methods and seeds; the same command resumes")
     sweep("--methods", **several, required=True, metavar="A,B", help=f"{_OWN}; or all")
     sweep("--seeds", nargs="+", default=["0"], metavar="LIST", help="as in 0-4 or 0,7 (default: 0)")
+    sweep(
+        "--vary", **several, metavar="KEY=A,B", help="run each value of a setting, as an ablation"
+    )
+    sweep("--tensorboard", action="store_true", help="log each evaluation in its run's folder")
     sweep("--out", **folder, required=True, help="gets <method>/seed<N> and logs")
     sweep("--jobs", **_number(10_000), help="processes at once (default: one for each core or GPU)")
     sweep("--slurm", action="store_true", help="submit a job array, with the options below")
@@ -109,6 +126,7 @@ def _parser() -> argparse.ArgumentParser:
         add("--benchmark", default="cifar100", metavar="NAME", help=_BENCHMARKS)
     for add in (run, sweep, tune):
         add("--data", metavar="DIR", help="default: $OCAR_DATA, then the user's cache folder")
+        add("--network", metavar="NAME", help="timm:NAME, or your own as file.py:function")
         add("--set", **several, metavar="KEY=VALUE", help="change settings, as in lr=1e-3")
     for add in (run, sweep):
         add("--stop-after-task", **number, help="a larger N later continues the run")
@@ -161,9 +179,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     def tell(message: object, *_: object, **__: object) -> None:
         print(f"ocar: {message}", file=sys.stderr)
 
-    stopped = "stopped." + (
-        "" if function in (commands.bench, commands.report) else " The same command continues."
-    )
+    resumes = function in (commands.demo, commands.run, commands.sweep, commands.tune)
+    stopped = "stopped." + " The same command continues." * (resumes or function is commands._fleet)
     try:
         with warnings.catch_warnings():
             warnings.showwarning = tell
@@ -174,6 +191,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except SystemExit:  # SIGTERM, once the checkpoint is written
         tell(stopped)
         return 143
+    except BrokenPipeError:  # the reader has enough, as in `ocar predict … | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
     except Exception as error:
         if (line := commands.explain(error)) is None:
             raise

@@ -26,6 +26,8 @@ class Dataset:
     classes: list[str]
     domains: tuple[Tensor, Tensor] | None = None  # of the training and the test images, from 0
     subset: str | None = None  # what it holds, if not all of a standard set
+    is_ordered: bool = False  # the training images came as a stream
+    columns: list[str] | None = None  # the names of a table's features
 
     def describe(self) -> dict[str, Any]:
         "The sizes and a hash of the contents, which tell a record's reader what was trained on."
@@ -33,7 +35,7 @@ class Dataset:
         arrays = self.train_images, self.train_labels, self.test_images, self.test_labels
         for array in (*arrays, *(self.domains or ())):
             for part in in_parts(array, torch.arange(len(array))):
-                digest.update(part.contiguous().numpy().data)
+                digest.update(part.cpu().contiguous().numpy().data)
         return {
             "classes": len(self.classes),
             "train_images": len(self.train_labels),

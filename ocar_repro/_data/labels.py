@@ -21,8 +21,8 @@ from .listing import DEEPEST, composed
 # %% ../../nbs/9_source/3_data/13_labels.ipynb #36eecb5d
 Label = int | float | str  # a float is a whole number that came as one
 _REGRESSION = (
-    'A run only classifies. For regression, use KFAC(model, likelihood="gaussian") in your own '
-    "loop, or bin the targets into classes"
+    'For regression, use OnlineLearner(model, likelihood="gaussian"), or bin the targets into '
+    "classes"
 )
 
 

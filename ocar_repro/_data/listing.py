@@ -2,7 +2,7 @@
 
 # %% auto #0
 __all__ = ['DEEPEST', 'Listing', 'composed', 'entries', 'holds_images', 'read_lines', 'require_target', 'is_output', 'subfolders',
-           'list_splits', 'list_classes', 'label_files']
+           'list_splits', 'list_classes', 'label_files', 'list_images']
 
 # %% ../../nbs/9_source/3_data/12_listing.ipynb #aada3d79
 import os
@@ -70,7 +70,7 @@ def require_target(path: Path) -> None:
         raise ValueError(f"the link {path} leads nowhere ({path.readlink()}). Mend or remove it")
 
 # %% ../../nbs/9_source/3_data/12_listing.ipynb #6eff10be
-_FIGURE = re.compile(r"table\d+-(metrics|tasks)\.png|stability_gap\.png")
+_FIGURE = re.compile(r"table\d+-(metrics|tasks)\.png|ablation\d+-\w+\.png|stability_gap\.png")
 _MARKS = {"checkpoint.pt", "curve.csv", "study.log", "report.tex", ".lock"}
 _MOST_PLOTS = 4
 
@@ -211,3 +211,21 @@ def label_files(listing: Listing, classes: Sequence[str]) -> tuple[list[Path], T
     counts = torch.tensor([len(listing.get(name, ())) for name in classes])
     paths = [path for name in classes for path in listing.get(name, ())]
     return paths, torch.repeat_interleave(counts)
+
+# %% ../../nbs/9_source/3_data/12_listing.ipynb #e24c4d70
+def list_images(place: Path) -> list[Path]:
+    "The file `place`, or the images in and below that folder."
+    if not place.is_dir():
+        if not place.exists():
+            raise FileNotFoundError(f"there is no file or folder {place}")
+        return [place]
+    walk = _Walk([place], [{}])
+    walk.waiting.append(_Place(place, os.path.realpath(place), 0, label="all"))
+    while walk.waiting:
+        below = walk.waiting.popleft()
+        walk.visit(below, below.path.is_dir())
+    if not (images := walk.listings[0]["all"]):
+        raise ValueError(f"{place} holds no images")
+    if walk.left_out:
+        warnings.warn(f"{len(walk.left_out)} left out, such as {walk.left_out[0]}", stacklevel=2)
+    return sorted(images, key=_in_order)

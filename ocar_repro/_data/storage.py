@@ -138,24 +138,25 @@ def cached(
     sources: Sequence[Path],
     shape: tuple[int, ...],
     decode: Callable[[], Iterable[np.ndarray]],
+    dtype: torch.dtype = torch.uint8,
 ) -> Images:
-    "The bytes of `shape` that `decode` yields from `sources`. One version is kept for each `key`."
+    "The values of `shape` that `decode` yields from `sources`. One version is kept for each `key`."
     stamps = ((str(p), (s := p.stat()).st_size, s.st_mtime_ns, s.st_ctime_ns) for p in sources)
     folder, stem = files.cache_folder() / "decoded", _digest([(key, shape[1:])])
     path = folder / f"{stem}-{_digest(stamps)}.v3"
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with FileLock(folder / f"{stem}.lock"):  # runs that start together decode once
-            if not _is_whole(path, math.prod(shape)):
+            if not _is_whole(path, math.prod(shape) * dtype.itemsize):
                 for outdated in folder.glob(f"*{stem}-*"):
                     outdated.unlink()
-                require_room(shape)
+                require_room(shape, dtype.itemsize)
                 with files.replacing(path) as draft:
                     _write(decode(), draft)
-            return open_images(path.open("rb"), shape, torch.uint8)
+            return open_images(path.open("rb"), shape, dtype)
     except OSError as error:
         warnings.warn(f"the decoded images could not be cached: {error}", stacklevel=2)
-    require_room(shape)
+    require_room(shape, dtype.itemsize)
     file = scratch_file()
     _write(decode(), file)
-    return open_images(file, shape, torch.uint8)
+    return open_images(file, shape, dtype)

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from .arrangement import Arrangement, assign_tasks
 from .datasets import Dataset, rows_of_each
 
 # %% ../../nbs/9_source/3_data/11_streams.ipynb #15f62ecf
@@ -30,32 +31,28 @@ class Task:
 
 
 def make_stream(
-    dataset: Dataset, *, tasks: int, batch_size: int, validation: float, seed: int
+    dataset: Dataset,
+    *,
+    tasks: int,
+    batch_size: int,
+    validation: float,
+    seed: int,
+    arrangement: Arrangement | None = None,
 ) -> list[Task]:
     "A stream in which every training image appears once."
-    generator = generator_for(seed, "stream")
-    if dataset.domains:
-        (train_groups, test_groups), groups = dataset.domains, torch.arange(tasks)
-    elif tasks > len(dataset.classes):
-        raise ValueError(f"{len(dataset.classes)} classes cannot fill tasks={tasks}")
-    else:
-        train_groups, test_groups = dataset.train_labels, dataset.test_labels
-        groups = torch.randperm(len(dataset.classes), generator=generator)
-    stream: list[Task] = []
-    train_rows, test_rows = (rows_of_each(g, len(groups)) for g in (train_groups, test_groups))
-    for group in groups.tensor_split(tasks):
-        rows, test = (
-            torch.cat([each[g] for g in group.tolist()]).sort().values
-            for each in (train_rows, test_rows)
-        )
+    generator, how = generator_for(seed, "stream"), arrangement or Arrangement()
+    *assigned, class_order = assign_tasks(dataset, tasks, how, generator)
+    rank, stream = class_order.argsort(), list[Task]()
+    for rows, test in zip(*(rows_of_each(each, tasks) for each in assigned), strict=True):
         rows = rows[torch.randperm(len(rows), generator=generator)]
-        classes = (dataset.train_labels[rows].unique() if dataset.domains else group).tolist()
+        classes = class_order[rank[dataset.train_labels[rows]].unique()].tolist()
         held_out = max(1, round(validation * len(rows)))
         if held_out >= len(rows) or not len(test):
             names = ", ".join(dataset.classes[label] for label in classes[:10])
             lack = f"train on at validation={validation}" if len(test) else "test on"
             raise ValueError(f"task {len(stream) + 1} ({names}) has nothing to {lack}")
-        stream.append(Task(classes, rows[held_out:].split(batch_size), rows[:held_out], test))
+        trained = rows[held_out:].sort().values if how.order == "given" else rows[held_out:]
+        stream.append(Task(classes, trained.split(batch_size), rows[:held_out], test))
     return stream
 
 

@@ -41,7 +41,10 @@ from ocar_repro._data.storage import (
 from .._parts.limits import Side
 
 # %% ../../nbs/9_source/3_data/10_tensors.ipynb #86eeb711
-_EXPECTED = "a pair (x, y) of tensors, a Dataset of (x, y), or a list of those, one for each task"
+_EXPECTED = (
+    "a pair (x, y) of tensors, a Dataset, DataLoader or iterator of (x, y), or a list of those, "
+    "one for each task"
+)
 _MOST_TASKS, _MOST_VALUES = 10_000, 100_000_000  # the second is of one sample
 
 
@@ -56,10 +59,31 @@ def _is_pair(source: Any) -> bool:
     return hasattr(source[0], "ndim") and _is_column(source[0]) and _is_column(source[1])
 
 
+def _is_stream(source: Any) -> bool:
+    "Whether `source` brings its samples in an order of its own."
+    if isinstance(source, torch.utils.data.Dataset):
+        return False
+    return isinstance(source, DataLoader | Iterator) or (
+        isinstance(source, Iterable) and not hasattr(source, "__getitem__")
+    )
+
+
+def _unbatched(items: Iterable[Any]) -> Iterator[Any]:
+    for item in items:
+        pair = item[:2] if isinstance(item, tuple | list) else ()
+        columns = [part for part in pair if _is_column(part) or isinstance(part, tuple)]
+        if len(columns) == 2 and len(columns[0]) == len(columns[1]):
+            x, y = (part.to_numpy() if hasattr(part, "to_numpy") else part for part in columns)
+            yield from zip(x, y, strict=True)
+        else:
+            yield item
+
+
 def _is_list_of_tasks(source: Any) -> bool:
     if not isinstance(source, tuple | list) or _is_pair(source) or not source:
         return False
-    return _is_pair(source[0]) or isinstance(source[0], torch.utils.data.Dataset)
+    first = source[0]
+    return _is_pair(first) or _is_stream(first) or isinstance(first, torch.utils.data.Dataset)
 
 
 def _samples(source: Any) -> Iterable[Any]:
@@ -71,8 +95,8 @@ def _samples(source: Any) -> Iterable[Any]:
         return ((x[index], y[index]) for index in range(len(x)))
     if isinstance(source, IterableDataset):
         return source
-    if isinstance(source, DataLoader):
-        raise ValueError("pass the DataLoader's .dataset: the stream makes its own batches")
+    if _is_stream(source):
+        return _unbatched(source)
     if hasattr(source, "__len__") and not isinstance(source, Tensor | np.ndarray | dict | str):
         return (source[index] for index in range(len(source)))
     raise ValueError(f"data must be {_EXPECTED}, not a {type(source).__name__}")
@@ -140,8 +164,8 @@ class _Reading:
                     )
                 if max(count, expected) > MOST_IMAGES:
                     raise ValueError(f"the {split} has over {MOST_IMAGES:,} samples")
-                if count == 1:
-                    require_room((max(1, expected), *x.shape), x.dtype.itemsize)
+                if count == 1 or (count > expected and count.bit_count() == 1):  # it may not end
+                    require_room((max(count, expected), *x.shape), x.dtype.itemsize)
                 file.write(x.numpy().tobytes())
                 self.domains.append(task)
             if index < 0:
@@ -172,6 +196,8 @@ def _read(splits: Mapping[str, list[Any]], size: int | None) -> _Reading:
     scales = {mode: common_scale(mode, spans) for mode, spans in reading.spans.items()}
     alone = {(m, scale_for(m, *s)) for m, spans in reading.spans.items() for s in spans.values()}
     if alone != set(scales.items()):
+        if any(isinstance(source, Iterator) for tasks in splits.values() for source in tasks):
+            raise ValueError("these images need a common scale, so two passes: pass them in a list")
         reading = _Reading(size, scales).read(splits)
     source = splits["training data"][0]
     if isinstance(source, torch.utils.data.Dataset) and not isinstance(source, IterableDataset):
@@ -213,4 +239,5 @@ def load_samples(data: Any, test_data: Any = None, *, image_size: Side | None = 
     if (x.shape[1:], x.dtype) != (test_x.shape[1:], test_x.dtype):
         raise ValueError("the training and the test inputs differ in shape or type")
     tasks = (domains[~held], domains[held]) if given else None
-    return Dataset(x, y[~held], test_x, y[held], list(number), tasks)
+    is_ordered = any(map(_is_stream, splits["training data"]))
+    return Dataset(x, y[~held], test_x, y[held], list(number), tasks, is_ordered=is_ordered)

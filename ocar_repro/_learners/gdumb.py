@@ -37,6 +37,8 @@ class GDumb(Replay):
         if self.epoch == 0:  # earlier fits must leave no trace
             self.setup.model.load_state_dict(self.initial.state_dict())
             generator.set_state(self.setup.generator("fit").get_state())
+            if self._optimiser:
+                self._optimiser.state.clear()
         self.lr = self.first_lr * (1 + math.cos(math.pi * self.epoch / self.epochs)) / 2
         slots, total = memory.filled(), torch.zeros((), device=memory.images.device)
         slots = slots[torch.randperm(len(slots), generator=generator)]

@@ -22,6 +22,7 @@ class AveragedReplay(Replay):
     "Replay that learns from its averaged weights, and predicts with them and a fitted head."
 
     saved = ("average", "frozen", "head", "since_growth", "fits")
+    _logit_scale = 10.0
 
     def __init__(
         self,

@@ -96,6 +96,8 @@ class Replay(FormerStages):
     capturable: bool = field(default=False, kw_only=True)
     saved: ClassVar[tuple[str, ...]] = ()
     scored_at_end_only: ClassVar[bool] = False
+    _takes_optimiser: ClassVar[bool] = True
+    _logit_scale: ClassVar[float] = 1.0  # what turns `class_scores` into logits
 
     def __post_init__(self) -> None:
         if self.loss is replay_loss and type(self).loss is not replay_loss:
@@ -105,6 +107,7 @@ class Replay(FormerStages):
         self._random = self.setup.generator("augmentation")
         self._parameters = list(self.setup.model.parameters())
         self._eagerly = Graphs(self.setup.memory.images.device)
+        self._optimiser: torch.optim.Optimizer | None = None  # if not plain SGD
         self._stored_logits: Tensor | None = None
         if self.store_logits:
             head, slots = self.setup.model.head, len(self.setup.memory.images)
@@ -172,10 +175,13 @@ class Replay(FormerStages):
         return loss
 
     def update_weights(self) -> None:
-        "Take a plain SGD step on `trained_parameters()`, and clear their gradients."
+        "Take a step on `trained_parameters()`, by default of plain SGD, and clear their gradients."
         lr = on_host(lambda: self.lr)
         moving = {p: p.grad for p in self.trained_parameters() if p.grad is not None}
-        if moving:
+        if self._optimiser:
+            self._optimiser.param_groups[0]["lr"] = lr
+            self._optimiser.step()
+        elif moving:
             torch._foreach_add_([p.data for p in moving], list(moving.values()), alpha=-lr)
         for parameter in moving:
             parameter.grad = None
@@ -268,6 +274,7 @@ class Replay(FormerStages):
         parts["preconditioner"] = self.preconditioner
         parts |= {"loss": self.loss} if hasattr(self.loss, "state_dict") else {}
         parts |= {} if self._stored_logits is None else {"_stored_logits": self._stored_logits}
+        parts |= {"_optimiser": self._optimiser} if self._optimiser else {}
         return parts | {name: getattr(self, name) for name in self.saved}
 
     def state_dict(self) -> dict[str, Any]:

@@ -22,6 +22,7 @@ def contrastive_loss(similarities: Tensor, labels: Tensor) -> Tensor:
 
 class ContrastiveReplay(Replay):
     saved = ("projection",)
+    _logit_scale = 10.0
 
     def __init__(self, setup: Setup, lr: float, temperature: float) -> None:
         if setup.memory.images.ndim != 4:

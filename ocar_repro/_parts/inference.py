@@ -77,6 +77,10 @@ def extract_features(
 
     With `half` the layers compute in float16, and the result is float32.
     """
+    if torch.compiler.is_compiling():  # an export takes the plain network, at any batch size
+        with evaluating(network):
+            features: Tensor = network(view(images))
+        return features
     chunk = _CHUNK if images.is_cpu else 1024
     if not isinstance(network, SlimResNet):
         with evaluating(network):

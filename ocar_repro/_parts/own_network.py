@@ -72,7 +72,7 @@ def _find_head(body: nn.Module, example: Tensor) -> tuple[str, bool]:
     ]
     try:
         output = body(example)
-    except (RuntimeError, TypeError, IndexError) as error:
+    except (RuntimeError, TypeError, IndexError, AssertionError) as error:
         shape = tuple(example.shape)
         raise ValueError(f"the network cannot take a batch of shape {shape}: {error}") from error
     for hook in hooks:

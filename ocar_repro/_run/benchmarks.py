@@ -17,6 +17,7 @@ from .._data.clear import load_clear
 from .._data.datasets import Dataset, load_digits
 from .._data.folder import load_folder
 from .._data.mnist import load_mnist, load_rotated_mnist
+from .._data.tables import load_table
 from .._data.tensors import load_samples
 from .._data.tinyimagenet import load_tinyimagenet
 from .._parts.augment import Views
@@ -160,6 +161,13 @@ BENCHMARKS = {
     ),
     "folder": Benchmark(
         load=load_folder,
+        network=network_for,
+        views=_own_views,
+        protocol=Protocol(tasks=5, short_batch="learn"),
+        classes_per_task=2,
+    ),
+    "csv": Benchmark(
+        load=load_table,
         network=network_for,
         views=_own_views,
         protocol=Protocol(tasks=5, short_batch="learn"),

@@ -20,14 +20,17 @@ from torch import nn
 from .._data.datasets import Dataset
 from .._data.streams import Task, generator_for, make_stream, mix
 from .._gpu.graphs import Graphs, capture_on
+from .._learners.regression import Regression
 from .._learners.replay import Learner, Setup
 from .._parts.kernels import use_kernels
 from .._parts.limits import Seed
 from .._parts.memory import Memory
 from .._parts.metrics import SCHEDULES
-from .._parts.networks import copy_of
+from .._parts.networks import Classifier, copy_of
 from .._parts.own_network import split_off_head
 from .benchmarks import BENCHMARKS, Protocol
+from .extras import ADAM_RATE, Extras, use_optimiser
+from .named_network import NamedNetwork, NetworkViews, find_network
 from .own_method import Method, find_method
 from .settings import Settings, checked, choose, keywords, pairs
 
@@ -39,7 +42,7 @@ _RESERVED |= {"tasks", "batch_size", "validation", "memory_size", "short_batch"}
 
 @dataclass(frozen=True)
 class Config:
-    "Everything that decides a run's curve, apart from the data and a user's network."
+    "Everything that decides a run's curve, apart from the data and a network without a name."
 
     benchmark: str
     method: Method
@@ -49,12 +52,16 @@ class Config:
     hyperparameters: dict[str, Any]
     options: dict[str, Any]  # of the benchmark's loader and views
     given: frozenset[str] = field(compare=False)  # the keys that the user set
+    extras: Extras = field(default_factory=Extras)
+    network: NamedNetwork | None = None
 
     def flat(self) -> dict[str, Any]:
         named: dict[str, Any] = {"benchmark": self.benchmark, "method": self.method.name}
         named |= {"seed": self.seed, "eval": self.eval}
         named |= {"method_code": self.method.code} if self.method.code else {}
-        flat = named | self.options | asdict(self.protocol) | self.hyperparameters
+        named |= {"network": self.network.name} if self.network else {}
+        flat = named | self.options | asdict(self.protocol) | self.extras.changed()
+        flat |= self.hyperparameters
         return dict(json.loads(json.dumps(flat)))
 
     def options_of(self, function: Callable[..., Any]) -> dict[str, Any]:
@@ -70,7 +77,7 @@ def _is_plain(value: object) -> bool:
 def known_settings(benchmark: str, method: Method) -> dict[str, inspect.Parameter]:
     preset = BENCHMARKS[benchmark]
     for_data = keywords(preset.load) | keywords(preset.views)
-    return keywords(Protocol) | for_data | keywords(method.build, after=1)
+    return keywords(Protocol) | keywords(Extras) | for_data | keywords(method.build, after=1)
 
 
 def configure(
@@ -79,6 +86,7 @@ def configure(
     seed: int | str = 0,
     eval: str = "sparse",
     settings: Settings = None,
+    network: str | NamedNetwork | None = None,
 ) -> Config:
     benchmark, found = choose("benchmark", benchmark, BENCHMARKS), find_method(method)
     preset, own = BENCHMARKS[benchmark], keywords(found.build, after=1)
@@ -91,9 +99,11 @@ def configure(
     )
     values |= preset.tuned.get(found.name, {})
     protocol, known, given = asdict(preset.protocol), known_settings(benchmark, found), set()
+    extras: dict[str, Any] = {"freeze": True} if getattr(found.build, "freezes", False) else {}
     for key, value in pairs(settings):
         key = choose(f"setting of {found.name}", key, known)
-        target = values if key in own else options if key in for_data else protocol
+        groups = (own, values), (for_data, options), (protocol, protocol)
+        target = next((target for names, target in groups if key in names), extras)
         value = checked(key, value, known[key].annotation)
         if key in given and target[key] != value:
             raise ValueError(f"{key} is set twice, to {target[key]} and to {value}: keep one")
@@ -107,8 +117,14 @@ def configure(
         int(checked("seed", seed, Seed)),
         choose("evaluation schedule", eval, SCHEDULES),
     )
-    rules = Protocol(**protocol)
-    return Config(benchmark, found, seed, schedule, rules, values, options, frozenset(given))
+    if extras.get("optimizer") == "adam" and "lr" in values.keys() - given:
+        values["lr"] = ADAM_RATE
+    named = find_network(network) if isinstance(network, str) else network
+    size = named and (extras.get("input_size") or named.expects.get("size"))
+    if size and benchmark in ("folder", "csv") and "image_size" not in given:
+        options["image_size"] = size  # photos are not shrunk only to be enlarged again
+    settled = Protocol(**protocol), values, options, frozenset(given), Extras(**extras)
+    return Config(benchmark, found, seed, schedule, *settled, named)
 
 # %% ../../nbs/9_source/4_run/04_config.ipynb #e2828c45
 TASK_KNOWLEDGE = {"classes_per_task", "teacher_every", "first_task_batches"}
@@ -131,19 +147,26 @@ def settle(config: Config, dataset: Dataset, stop: int | None) -> tuple[Config, 
     if stop and stop > protocol.tasks:
         raise ValueError(f"bad value stop_after_task={stop}: the stream has {protocol.tasks} tasks")
     sizes = {name: getattr(protocol, name) for name in ("tasks", "batch_size", "validation")}
-    stream = make_stream(dataset, seed=config.seed, **sizes)
+    extras = config.extras
+    if dataset.is_ordered and "order" not in config.given - config.hyperparameters.keys():
+        is_rearranged = extras.blurry or (extras.class_order and not dataset.domains)
+        extras = extras if is_rearranged else replace(extras, order="given")
+    stream = make_stream(dataset, seed=config.seed, arrangement=extras, **sizes)
     images = round(len(dataset.train_labels) / len(stream))  # the same for every seed
     batches = max(
         1, math.ceil((images - round(protocol.validation * images)) / protocol.batch_size)
     )
+    is_leaky = extras.blurry and not dataset.domains  # then each task has a little of many classes
+    classes = len(dataset.classes) if is_leaky else sum(len(task.classes) for task in stream)
     knowledge: Mapping[str, float] = dict.fromkeys(TASK_KNOWLEDGE, batches) | {
-        "classes_per_task": sum(len(task.classes) for task in stream) / len(stream)
+        "classes_per_task": classes / len(stream)
     }
     values = {
         name: value if name in config.given else knowledge.get(name, value)
         for name, value in config.hyperparameters.items()
     }
-    config, stream = replace(config, protocol=protocol, hyperparameters=values), stream[:stop]
+    config = replace(config, protocol=protocol, hyperparameters=values, extras=extras)
+    stream = stream[:stop]
     if getattr(config.method.build, "mixes_tasks", False):
         options = config.options | {"mixed_tasks": len(stream)}
         return replace(config, options=options), mix(stream, config.seed)
@@ -185,6 +208,11 @@ def build_setup(
     preset, protocol = BENCHMARKS[config.benchmark], config.protocol
     generator = partial(generator_for, config.seed)
     views = preset.views(shape, device, **config.options_of(preset.views))
+    network, size = config.network.build if config.network else network, config.extras.input_size
+    if size and network is None:
+        raise ValueError("input_size resizes images for a network of your own: name one")
+    if (expects := config.network.expects if config.network else {}) or size:
+        views = NetworkViews(views, expects, size)
     example = views.plain(torch.zeros(2, *shape, dtype=dtype, device=device))
     with torch.random.fork_rng(devices=[]):
         torch.set_rng_state(generator("weights").get_state())
@@ -192,12 +220,15 @@ def build_setup(
             own = copy_of(network) if isinstance(network, nn.Module) else network(classes)
             own = own.to(device) if isinstance(own, nn.Module) else own
             model = split_off_head(own, example, classes)
+        elif example.is_floating_point() and config.extras.freeze and len(shape) == 1:
+            model = Classifier(nn.Identity(), shape[0], classes).to(device)  # they are features
         elif example.is_floating_point():
             model = preset.network(shape, classes).to(device)
             if kernels:
                 use_kernels(model)
         else:
             raise ValueError("the inputs are integers: make them uint8 or float, or pass a network")
+    bears_graphs = network is None or config.extras.freeze
     return Setup(
         model=model,
         memory=Memory(protocol.memory_size, shape, device, generator("memory"), dtype),
@@ -206,20 +237,22 @@ def build_setup(
         replay_size=protocol.replay_size,
         min_batch=protocol.batch_size if protocol.short_batch == "store" else 1,
         generator=generator,
-        _graphs=Graphs(device, capture_on(device) if graphs and network is None else None),
-        _half=device.type == "cuda" and network is None,
+        _graphs=Graphs(device, capture_on(device) if graphs and bears_graphs else None),
+        _half=device.type == "cuda" and network is None and not config.extras.freeze,
     )
 
 
-def apply_method(config: Config, setup: Setup) -> Learner:
+def apply_method(config: Config, setup: Setup, regresses: bool = False) -> Learner:
     with torch.random.fork_rng(devices=[]):
         torch.set_rng_state(setup.generator("method").get_state())
         learner = config.method.build(setup, **config.hyperparameters)
+    learner = Regression(learner) if regresses else learner
     if not isinstance(learner, Learner):
         raise ValueError(
             f"{config.method.name} must return a Replay, or an object with observe, predict, "
             f"state_dict and load_state_dict, not {type(learner).__name__}"
         )
+    use_optimiser(learner, config.extras, config.method.name)
     return learner
 
 

@@ -8,7 +8,6 @@ import math
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import accumulate
@@ -19,17 +18,18 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from .._data.datasets import Dataset
+from .._data.datasets import Dataset, rows_of_each
 from .._data.storage import Images, in_parts
 from .._data.streams import Task, generator_for
-from .._files import require_plain
 from .._gpu.host import upload
 from .._gpu.streams import Span
 from .._parts import metrics
 from .._parts.inference import extract_features
 from .._parts.probe import probe_predictions
-from .config import Config, Network, apply_method, build_setup, settle
+from .config import Config, Network, build_setup, settle
+from .frozen import encoded
 from .sizes import on_device, require_room
+from .trainer import Trainer
 
 # %% ../../nbs/9_source/4_run/07_experiment.ipynb #272104b3
 @dataclass
@@ -64,14 +64,20 @@ class Experiment:
         graphs: bool = False,
     ) -> None:
         self.config, self.tasks = settle(config, dataset, stop)
-        require_room(self.config, dataset, device, is_our_network=network is None)
+        is_ours = network is None and config.network is None
+        require_room(self.config, dataset, device, is_our_network=is_ours)
+        x, classes = dataset.train_images, len(dataset.classes)
+        shape = tuple(x.shape[1:])
+        setup = build_setup(self.config, shape, classes, device, x.dtype, network, graphs)
+        self.trainer = trainer = Trainer(self.config, setup)
+        self.setup, self.learner = trainer.setup, trainer.learner
+        dataset = encoded(dataset, trainer.encoder, device) if trainer.encoder else dataset
         self.dataset, self.device, self.progress = on_device(dataset, device), device, Progress()
         self.starts = [0, *accumulate(len(task.batches) for task in self.tasks)]
-        self.train = (x := self.dataset.train_images), dataset.train_labels
+        self.train = self.dataset.train_images, dataset.train_labels
         self.test = self.dataset.test_images, dataset.test_labels
-        shape, classes = tuple(x.shape[1:]), len(dataset.classes)
-        self.setup = build_setup(self.config, shape, classes, device, x.dtype, network, graphs)
-        self.learner: Any = apply_method(self.config, self.setup)
+        self.listeners: list[Callable[[dict[str, Any]], object]] = []  # told of each evaluation
+        self._tested: tuple[int, Tensor] | None = None  # the latest hits, and at which batch
         self.tested, self.may_wait = tested, device.type != "cuda"
         self.is_mixed = "mixed_tasks" in self.config.options
         self.is_offline = getattr(self.learner, "scored_at_end_only", False)
@@ -99,7 +105,7 @@ class Experiment:
         rows, (images, labels) = batches[position], self.train
         progress.batches, progress.finishing = progress.batches + 1, 0
         batch = torch.cat(list(self._read(images, rows))), labels[rows]
-        self._train(lambda: self.learner.observe(*batch), str(progress.batches))
+        self._train(lambda: self.trainer.observe(*batch, progress.batches))
         ended = position + 1 == len(batches)
         if not self.is_offline:
             if metrics.is_evaluated(self.config.eval, position + 1, len(batches)):
@@ -111,7 +117,8 @@ class Experiment:
 
     def _finish(self) -> None:
         if self._ask("needs_finishing"):
-            self._train(self.learner.finish_stream, f"epoch {self.progress.finishing}")
+            moment = f"epoch {self.progress.finishing}"
+            self._train(lambda: self.trainer.step(self.learner.finish_stream, moment))
             self.progress.finishing += 1
         if not self._ask("needs_finishing"):
             if self.is_offline:
@@ -129,30 +136,16 @@ class Experiment:
             self.progress.failed_factorisations += int(failures)
             failures.zero_()
 
-    @contextmanager
-    def _seeded(self, moment: str) -> Iterator[None]:
-        "Dropout, and a user's method, draw from the global generator. Seed it for each step."
-        seed = generator_for(self.config.seed, moment).initial_seed()
-        on_gpu = [self.device] if self.device.type == "cuda" else []
-        with torch.random.fork_rng(devices=on_gpu):
-            torch.default_generator.manual_seed(seed)
-            for device in on_gpu:
-                with torch.cuda.device(device):
-                    torch.cuda.manual_seed(seed)
-            yield
-
-    def _train(self, step: Callable[[], Tensor | None], moment: str) -> None:
+    def _train(self, step: Callable[[], Tensor]) -> None:
         progress, batch, task = (
             self.progress,
             self.progress.batches,
             len(self.progress.task_train_seconds) - 1,
         )
         replays = self.setup._graphs.replays if self.setup._graphs else Counter()
-        with self._seeded(moment):
-            span, cpu_started = Span(self.device), time.process_time()
-            loss = step()
-            is_finite = torch.as_tensor(0 if loss is None else loss).isfinite().all()
-            span.stop()
+        span, cpu_started = Span(self.device), time.process_time()
+        is_finite = step()
+        span.stop()
         progress.train_cpu_seconds += time.process_time() - cpu_started
         progress.replayed_batches += replays.pop("_passes", 0)
 
@@ -174,16 +167,38 @@ class Experiment:
         hits = self._validated[1]
 
         def note() -> None:
-            progress.curve += [(batch, task, *row) for row in enumerate(_percents(hits, sets), 1)]
+            accuracies = _percents(hits, sets)
+            progress.curve += [(batch, task, *row) for row in enumerate(accuracies, 1)]
+            self._tell("validation", batch, task, accuracies)
 
         self._unsettled.append(note)
 
     def _test(self, task: int) -> list[float]:
         sets = [t.test for t in self._seen(task)]
         self.settle()  # a learner that diverged is not scored
-        return (
-            _percents(self._hits(*self.test, sets), sets) if self.tested else [math.nan] * len(sets)
-        )
+        if not self.tested:
+            return [math.nan] * len(sets)
+        self._tested = self.progress.batches, self._hits(*self.test, sets)
+        accuracies = _percents(self._tested[1], sets)
+        self._tell("test", self.progress.batches, task, accuracies)
+        return accuracies
+
+    def _tell(self, split: str, batch: int, task: int, accuracies: list[float]) -> None:
+        where = {"split": split, "batch": batch, "task": task}
+        for listener in self.listeners:
+            listener(where | {"accuracy": fmean(accuracies), "task_accuracy": list(accuracies)})
+
+    def class_accuracy(self) -> dict[str, float]:
+        "The test accuracy of each class of the finished stream."
+        sets = [task.test for task in self.tasks]
+        if not self._tested or self._tested[0] != self.progress.batches:  # as after a resume
+            self._tested = self.progress.batches, self._hits(*self.test, sets)
+        hits, groups = self._tested[1].cpu(), rows_of_each(self.test[1][torch.cat(sets)])
+        return {
+            name: round(100 * int(hits[rows].sum()) / len(rows), 4)
+            for name, rows in zip(self.dataset.classes, groups, strict=False)
+            if len(rows)
+        }
 
     def _read(self, images: Images, rows: Tensor) -> Iterator[Tensor]:
         rows = upload(rows, self.device) if isinstance(images, Tensor) else rows
@@ -195,7 +210,7 @@ class Experiment:
             self.settle()
         predict = getattr(self.learner, "_predict_without_waiting", self.learner.predict)
         rows, span = torch.cat(sets), Span(self.device)
-        with self._seeded("evaluation"), torch.no_grad():
+        with self.trainer.seeded("evaluation"), torch.no_grad():
             guesses = torch.cat([predict(x) for x in self._read(images, rows)])
         if guesses.shape != rows.shape:
             raise ValueError("predict must return one label for each image, not scores")
@@ -211,16 +226,12 @@ class Experiment:
     def state(self) -> tuple[dict[str, Any], dict[str, Any]]:
         "The learner's state and the progress. A diverged learner is refused, so none is saved."
         self.settle()
-        weights = [w for w in self.setup.model.state_dict().values() if isinstance(w, Tensor)]
-        is_finite = torch.stack([w.isfinite().all() for w in weights]).all()
-        _require(is_finite, "weights", self.progress.batches)
-        state = self.learner.state_dict()
-        require_plain(state, "the learner's state_dict()")
-        return state, vars(self.progress)
+        _require(self.trainer.has_finite_weights(), "weights", self.progress.batches)
+        return self.trainer.learner_state(), vars(self.progress)
 
     def restore(self, learner: dict[str, Any], progress: dict[str, Any]) -> None:
         self.learner.load_state_dict(learner)
-        self.progress, self._validated = Progress(**progress), None
+        self.progress, self._validated, self._tested = Progress(**progress), None, None
 
     def release(self) -> None:
         "Free the graphs now, and not whenever the collector comes by."

@@ -20,7 +20,7 @@ from .._data.datasets import Dataset
 from .._gpu.fleet import Steps, take_turns
 from .._parts.inference import backend
 from .._parts.limits import Tasks, Workers
-from .._parts.metrics import average_anytime_accuracy, worst_case_accuracy
+from .._parts.metrics import average_anytime_accuracy, transfer, worst_case_accuracy
 from . import machine
 from .benchmarks import BENCHMARKS
 from .config import Config, Network, configure, describe_network, describe_weights
@@ -29,6 +29,7 @@ from .records import RESULT_FORMAT, RunFolder
 from .settings import Settings, checked
 from .signals import deferred_signals, interruptible
 from .sizes import on_device
+from .tensorboard import logging_to, require_tensorboard
 from .unsaved import UnsavedState
 
 # %% ../../nbs/9_source/4_run/08_runner.ipynb #c726179d
@@ -43,7 +44,8 @@ def train(experiment: Experiment, folder: RunFolder | None, shows_progress: bool
     def save() -> float:
         state = experiment.state()
         if folder:
-            folder.save_checkpoint(*state)
+            names = {"classes": experiment.dataset.classes, "columns": experiment.dataset.columns}
+            folder.save_checkpoint(*state, blueprint=experiment.trainer.blueprint() | names)
             unsaved.check()
         return time.monotonic()
 
@@ -103,6 +105,7 @@ def _summarise(
         "wc_acc": worst_case_accuracy(curve) if anytime else None,
         "wc_acc_is_upper_bound": config.eval != "every",
         "probed_acc": probed,
+        **transfer(done.test_accuracy),
         "train_seconds": sum(done.task_train_seconds),
         "train_cpu_seconds": done.train_cpu_seconds,
         "eval_seconds": done.eval_seconds,
@@ -117,6 +120,7 @@ def _summarise(
         "task_classes": [[names[label] for label in task.classes] for task in seen],
         "task_train_seconds": done.task_train_seconds,
         "test_accuracy": done.test_accuracy,
+        "class_accuracy": experiment.class_accuracy(),
     }
 
 
@@ -176,7 +180,7 @@ def load_data(config: Config, data: Any, test_data: Any = None) -> Dataset:
     if config.benchmark == "tensors" or not _is_path(data) or test_data is not None:
         raise ValueError(
             "tensors and Datasets, as data and test_data, go with the benchmark 'tensors'. "
-            "Every other benchmark takes a folder as data"
+            "Every other benchmark takes a path as data"
         )
     return load(None if data is None else Path(data), **config.options_of(load))
 
@@ -195,6 +199,8 @@ class Request:
     probe: bool = True
     quiet: bool = True
     graphs: bool = False
+    on_evaluation: Callable[[dict[str, Any]], object] | None = None
+    tensorboard: bool = False
 
 
 Loaded = dict[str, tuple[Dataset, dict[str, Any]]]  # on the device, and its description
@@ -208,11 +214,15 @@ def _steps(request: Request, loaded: Loaded, fleet: int) -> Steps:
             dataset = load_data(config, request.data, request.test_data)
             loaded[key] = on_device(dataset, device), dataset.describe()
     (dataset, described), folder = loaded[key], None
-    experiment = Experiment(config, dataset, device, request.stop, network, graphs=request.graphs)
+    with interruptible():  # a download, or frozen features, can take long
+        options = request.stop, network
+        experiment = Experiment(config, dataset, device, *options, graphs=request.graphs)
+    experiment.listeners += [request.on_evaluation] if request.on_evaluation else []
     identity: dict[str, Any] = {"config": experiment.config.flat(), "data": described}
     if network is not None:
-        identity["config"]["network"] = describe_network(experiment.setup.model)
-        identity["first_weights"] = describe_weights(experiment.setup.model.state_dict())
+        identity["config"]["network"] = describe_network(experiment.trainer.model)
+    if "network" in identity["config"]:
+        identity["first_weights"] = describe_weights(experiment.trainer.model.state_dict())
     with ExitStack() as held:
         if request.out is not None:
             folder = RunFolder(request.out.expanduser(), identity)
@@ -222,6 +232,9 @@ def _steps(request: Request, loaded: Loaded, fleet: int) -> Steps:
             held.enter_context(folder.claimed())
             if result := _resume(experiment, folder, probe):
                 return result
+            if request.tensorboard:
+                logs = logging_to(folder.path / "tensorboard", experiment.progress.batches)
+                experiment.listeners.append(held.enter_context(logs))
         yield from train(experiment, folder, not request.quiet)
         with interruptible():
             result = _summarise(experiment, identity, probe, fleet)
@@ -247,7 +260,7 @@ def run(
     seed: int = 0,
     data: Any = None,
     test_data: Any = None,
-    network: Network | None = None,
+    network: Network | str | None = None,
     out: str | os.PathLike[str] | None = None,
     stop_after_task: int | None = None,
     eval: str = "sparse",
@@ -257,17 +270,21 @@ def run(
     no_probe: bool = False,
     quiet: bool = False,
     graphs: bool = False,
+    on_evaluation: Callable[[dict[str, Any]], object] | None = None,
+    tensorboard: bool = False,
 ) -> dict[str, Any]:
     """Train `method` on `benchmark`, and return what `result.json` holds.
 
     Args:
-        benchmark: By default "cifar100", or "tensors" when `data` is not a folder.
+        benchmark: By default "cifar100"; "csv" for a .csv file, and "tensors" for data in memory.
         method: A name from `ocar methods`, "file.py:function", or your own function.
         seed: Fixes the stream, the first weights and every random draw.
-        data: A folder; a pair (x, y) or a Dataset of (x, y); or a list of those, one for each task.
+        data: A folder or a CSV file; a pair (x, y), or a Dataset, DataLoader or iterator of those;
+            or a list of such data, one for each task.
         test_data: Like `data`. Without it, a fifth of each class is held out.
         network: A module that ends in a Linear, which is copied. Or a function from the number
-            of classes to such a module, which is trained in place.
+            of classes to such a module, which is trained in place. Or "timm:NAME" or
+            "file.py:function", which also set the images' size and normalisation.
         out: Where the run is saved, and resumes from. Without it, no record is written.
         stop_after_task: End early. A larger number later continues the run.
         eval: When to score the validation sets: "every" batch, "sparse", or at the ends of "tasks".
@@ -277,16 +294,26 @@ def run(
         no_probe: Skip the linear probe at the end.
         quiet: Show no progress bar.
         graphs: On CUDA, replay each batch as a graph where the method and the network allow it.
+        on_evaluation: Called after each evaluation with a dict of its `split` ("validation" or
+            "test"), `batch`, `task`, mean `accuracy` and `task_accuracy`, in percent.
+        tensorboard: Log each evaluation to the folder `tensorboard` in `out`.
     """
-    benchmark = benchmark or ("cifar100" if _is_path(data) else "tensors")
-    config, place = configure(benchmark, method, seed, eval, set), machine.choose_device(device)
+    is_table = _is_path(data) and str(data).lower().endswith((".csv", ".tsv"))
+    benchmark = benchmark or ("csv" if is_table else "cifar100" if _is_path(data) else "tensors")
+    name, unnamed = (network, None) if isinstance(network, str) else (None, network)
+    config = configure(benchmark, method, seed, eval, set, name)
+    place = machine.choose_device(device)
+    if tensorboard:
+        require_tensorboard(out)
+    if not (on_evaluation is None or callable(on_evaluation)):
+        raise ValueError(f"on_evaluation must be a function, not {on_evaluation!r:.60}")
     stop = None if stop_after_task is None else checked("stop_after_task", stop_after_task, Tasks)
     threads = None if threads is None else checked("threads", threads, Workers)
     folder = None if out is None else Path(out)
-    options = stop, not no_probe, quiet, graphs
+    options = stop, not no_probe, quiet, graphs, on_evaluation, tensorboard
     with machine.computing(threads):
         ((_, outcome),) = run_together(
-            [Request(config, place, data, test_data, network, folder, *options)]
+            [Request(config, place, data, test_data, unnamed, folder, *options)]
         )
     if isinstance(outcome, Exception):
         raise outcome

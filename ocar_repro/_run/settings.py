@@ -38,16 +38,16 @@ def choose(kind: str, name: object, known: Iterable[str]) -> str:
     raise ValueError(f"unknown {kind} {name!r}.{hint} Choose from: {', '.join(options)}")
 
 
-def checked(name: str, value: object, annotation: Any) -> Any:
+def checked(name: str, value: Any, annotation: Any) -> Any:
     "`value`, which may be text, as the type that `annotation` describes."
     if get_origin(annotation) is Literal:
         options = {str(option): option for option in get_args(annotation)}
         return options[choose(f"value of {name}", value, options)]
     # As text, so that True is not taken for 1 and NumPy's numbers are understood.
-    text: Any = str(value).strip()
+    text: Any = str(value.tolist() if getattr(value, "ndim", 0) else value).strip()
     if len(text) > LONGEST_VALUE:
         raise ValueError(f"bad value of {name}: it is over {LONGEST_VALUE:,} characters long")
-    if re.fullmatch(r"\d+,\d+", text) and annotation is not str:
+    if re.fullmatch(r"\d+,\d+", text) and annotation is not str and name != "class_order":
         reason = "write numbers without a comma, and with a point for decimals"
         raise ValueError(f"bad value {name}={value}: {reason}")
     if annotation is Any or (annotation is not str and text.startswith(("(", "[", "{", "None"))):

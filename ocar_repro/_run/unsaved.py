@@ -41,7 +41,7 @@ def _fingerprint(value: object, saved: set[int]) -> bytes | None:
 
 def _fingerprints(learner: Replay) -> dict[str, bytes | None]:
     parts, setup = learner._parts(), learner.setup
-    kept = _KEPT_BY_REPLAY | parts.keys() | {"_stored_logits"}
+    kept = _KEPT_BY_REPLAY | parts.keys() | {"_stored_logits", "_optimiser"}
     others = {name: value for name, value in vars(learner).items() if name not in kept}
     if "loss" not in parts and inspect.isfunction(learner.loss):
         closed = inspect.getclosurevars(learner.loss).nonlocals

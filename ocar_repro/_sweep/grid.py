@@ -10,18 +10,21 @@ import re
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
 from typing import Any
 
 from .._run.benchmarks import BENCHMARKS
 from .._run.config import configure, known_settings, settle
+from .._run.named_network import find_network
 from .._run.own_method import Method, find_method
 from .._run.records import RunFolder
 from .._run.runner import answers, load_data
 from .._run.settings import choose, pairs
+from .._run.tensorboard import require_tensorboard
 
 # %% ../../nbs/9_source/5_sweep/01_grid.ipynb #6e65db9f
-MOST_SEEDS = 10_000
+MOST_SEEDS, _MOST_VARIANTS = 10_000, 1000
 
 
 @dataclass(frozen=True)
@@ -80,6 +83,27 @@ def _share_out(benchmark: str, methods: dict[str, Method], settings: Any) -> dic
     return {typed: winning(share) for typed, share in shares.items()}
 
 
+def _variants(
+    benchmark: str, methods: dict[str, Method], fixed: Any, varied: Any
+) -> list[tuple[str, str, list[str]]]:
+    "Each method with each combination of the `varied` values: its name, a suffix, its settings."
+    shares, axes, variants = _share_out(benchmark, methods, fixed), [], []
+    for key, values in pairs(varied):
+        if not (listed := dict.fromkeys(filter(None, map(str.strip, values.split(","))))):
+            raise ValueError(f"--vary {key} lists no values: write them as in {key}=1,2")
+        axes.append([f"{key}={value}" for value in listed])
+    if math.prod(map(len, axes)) > _MOST_VARIANTS:
+        raise ValueError(f"--vary gives over {_MOST_VARIANTS:,} combinations")
+    for combination in product(*axes):
+        for typed, words in _share_out(benchmark, methods, combination).items():
+            suffix = "".join("-" + re.sub(r"[^\w.=-]", "_", word) for word in words)
+            if (variant := (typed, suffix, shares[typed] + words)) not in variants:
+                variants.append(variant)  # a method without these settings runs once
+    if len({(typed, suffix.lower()) for typed, suffix, _ in variants}) < len(variants):
+        raise ValueError("two values of --vary would share a folder: sweep them apart")
+    return variants
+
+
 def plan(
     *, benchmark: str, methods: Sequence[str], seeds: Sequence[int], out: Path, **run: Any
 ) -> list[Job]:
@@ -90,15 +114,19 @@ def plan(
     names = {typed: re.sub(r"[^\w.-]", ".", method.name) for typed, method in chosen.items()}
     if len({name.lower() for name in names.values()}) < len(names):
         raise ValueError("two of these methods have the same name: rename a file or a function")
-    shares, datasets, jobs = _share_out(benchmark, chosen, settings), {}, []
+    variants = _variants(benchmark, chosen, settings, run.pop("vary", None))
+    network, datasets, jobs = run.get("network") and find_network(run["network"]), {}, []
+    if run.get("tensorboard"):
+        require_tensorboard(out)
     flags = [
         f"--{option.replace('_', '-')}" + ("" if value is True else f"={value}")
         for option, value in run.items()
         if value not in (None, False)
     ]
     for seed in seeds:
-        for typed, name in names.items():
-            config = configure(benchmark, typed, seed, run.get("eval", "sparse"), shares[typed])
+        for typed, suffix, words in variants:
+            config = configure(benchmark, typed, seed, run.get("eval", "sparse"), words, network)
+            name = names[typed] + suffix
             if (key := repr(config.options)) not in datasets:
                 datasets[key] = (data := load_data(config, run.get("data"))), data.describe()
             dataset, described = datasets[key]
@@ -108,6 +136,7 @@ def plan(
                 stored = RunFolder(folder, {"config": config.flat(), "data": described})
                 finished = answers(stored, len(stream), not run.get("no_probe"))
             arguments = ["run", f"--benchmark={benchmark}", f"--method={typed}", f"--seed={seed}"]
-            arguments += [f"--out={folder}", *flags, *(f"--set={s}" for s in shares[typed])]
-            jobs.append(Job(f"{config.method.name} seed {seed}", folder, arguments, bool(finished)))
+            arguments += [f"--out={folder}", *flags, *(f"--set={s}" for s in words)]
+            title = f"{config.method.name}{suffix} seed {seed}"
+            jobs.append(Job(title, folder, arguments, bool(finished)))
     return jobs
