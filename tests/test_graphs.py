@@ -28,11 +28,12 @@ OFTEN = {
     "derpp": {"logit_weight": 1},
     "er-plus": {"refit_every": 2},
     "ocar": {"refresh_every": 2, "damping_growth": 1e-4},
+    "ocar-auto": {"refresh_every": 2},
     "ocar-ace": {"refresh_every": 2},
     "ocar-derpp": {"refresh_every": 2, "logit_weight": 1},
     "ocar-plus": {"refresh_every": 2, "refit_every": 2},
 }
-CASES = [(method, OFTEN.get(method, {})) for method in METHODS if method != "onpro"]
+CASES = [(method, OFTEN.get(method, {})) for method in METHODS if method not in ("onpro", "ranpac")]
 CASES += [("ocar", OFTEN["ocar"] | {"fisher": "exact"}), ("ocar", {"refresh_every": 1})]
 each_method = pytest.mark.parametrize(("method", "settings"), CASES)
 

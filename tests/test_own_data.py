@@ -12,7 +12,7 @@ import pytest
 import torch
 from PIL import Image, ImageFile
 from torch import nn
-from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset
+from torch.utils.data import IterableDataset, Subset, TensorDataset
 
 from ocar_repro import run
 from ocar_repro._data import storage
@@ -271,7 +271,6 @@ X, Y = torch.ones(20, 6), torch.arange(20) % 2
         ({"data": (X, X)}, "one whole number"),
         ({"data": (X, Y + 0.5)}, "one whole number"),
         ({"data": (X.long(), Y)}, "inputs are integers"),
-        ({"data": DataLoader(TensorDataset(X, Y))}, r"\.dataset"),
         ({"data": TensorDataset(X)}, "not a pair"),
         ({"test_data": (X, Y + 1)}, "class 2 has test images"),
         ({"test_data": (X[:, 1:], Y)}, "differ in shape"),

@@ -27,8 +27,9 @@ MAY_IMPORT = {
     "_data": {"_files", "_parts"},
     "_learners": {"_curvature", "_parts", *SPEED},
     "_run": {"_files", "_parts", "_data", "_learners", *SPEED},
+    "_online": {"_files", "_parts", "_data", "_learners", "_run", "_gpu"},
     "_sweep": {"_files", "_parts", "_data", "_run", "_gpu"},
-    "_report": {"_files", "_parts", "_learners", "_run", "plots"},
+    "_report": {"_files", "_parts", "_data", "_learners", "_run", "plots"},
 }
 
 

@@ -53,9 +53,9 @@ class ContrastiveReplay(Replay):
             return F.normalize(self.evaluate_network(self.setup.model.features, images))
 
         h, memory, batches = unit_features(images), self.setup.memory, self.batches_seen()
-        if not len(memory):
-            return h.new_zeros(len(h), 1)
         if batches not in self._means:
+            if not len(memory):
+                return h.new_zeros(len(h), self.classes_seen())
             stored = memory.fetch(memory.filled)
             members = F.one_hot(stored.labels, self.classes_seen()).T.to(h)
             means = F.normalize(members @ unit_features(stored.images))

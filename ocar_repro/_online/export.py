@@ -5,6 +5,7 @@ __all__ = ['exported']
 
 # %% ../../nbs/9_source/5_online/05_export.ipynb #c3dccd6b
 import json
+import warnings
 from collections.abc import Callable
 from io import BytesIO
 from pathlib import Path
@@ -15,14 +16,11 @@ from torch.export.passes import move_to_device_pass
 
 from .._files import replacing
 from .._gpu.host import served_by, upload
-from .._run.trainer import Trainer
 
 # %% ../../nbs/9_source/5_online/05_export.ipynb #80ce469d
 class _Predictor(nn.Module):
-    def __init__(self, scores: Callable[[Tensor], Tensor], trainer: Trainer) -> None:
+    def __init__(self, scores: Callable[[Tensor], Tensor]) -> None:
         super().__init__()
-        parts = trainer.model, *vars(trainer.learner).values()
-        self.networks = nn.ModuleList(part for part in parts if isinstance(part, nn.Module))
         self.scores = scores
 
     def forward(self, x: Tensor) -> Tensor:
@@ -31,7 +29,6 @@ class _Predictor(nn.Module):
 
 def exported(
     scores: Callable[[Tensor], Tensor],
-    trainer: Trainer,
     example: Tensor,
     classes: list[int | str],
     path: Path | None,
@@ -44,13 +41,15 @@ def exported(
         with served_by(lambda function, device: upload(function(), device)):
             batch = [{0: torch.export.Dim.AUTO}]
             program = torch.export.export(
-                _Predictor(scores, trainer), (example,), dynamic_shapes=batch, strict=False
+                _Predictor(scores), (example,), dynamic_shapes=batch, strict=False
             )
     except Exception as error:  # a trace can fail in many ways
         reason = str(error).strip().partition("\n")[0]
         raise ValueError(f"PyTorch cannot export this predictor: {reason}") from error
     program = program if example.is_cpu else move_to_device_pass(program, "cpu")
-    torch.export.save(program, file := BytesIO(), extra_files={"classes": json.dumps(classes)})
+    with warnings.catch_warnings():  # of weights that are neither contiguous nor on the CPU
+        warnings.filterwarnings("ignore", "No complete tensor")
+        torch.export.save(program, file := BytesIO(), extra_files={"classes": json.dumps(classes)})
     if path:
         with replacing(path) as draft:
             draft.write(file.getvalue())

@@ -21,7 +21,7 @@ from .._files import save_tensors
 from .._gpu.graphs import Graphs, capture_on
 from .._gpu.host import upload
 from .._learners.growth import grow_method, require_growable, resize_head
-from .._learners.regression import REGRESSORS
+from .._learners.regression import NEWTON_RATE, REGRESSORS
 from .._learners.replay import Replay, Setup
 from .export import exported
 from .inputs import Reader, columns_of
@@ -153,10 +153,13 @@ class OnlineLearner:
         return replace(setup, _graphs=Graphs(self._device, capture))
 
     def _start(self, setup: Setup, likelihood: str) -> Trainer:
-        trainer = Trainer(self._config, setup, regresses=likelihood == "gaussian")
+        config, regresses = self._config, likelihood == "gaussian"
+        if regresses and config.method.name == "ocar-auto" and "lr" not in config.given:
+            config = replace(config, hyperparameters=config.hyperparameters | {"lr": NEWTON_RATE})
+        trainer = Trainer(config, setup, regresses)
         if isinstance(trainer.learner, Replay):
             trainer.learner._rows |= {number: number for number in self._labels.by_number}
-        self._trainer, self._likelihood = trainer, likelihood
+        self._config, self._trainer, self._likelihood = config, trainer, likelihood
         return trainer
 
     def _require_method_for(self, likelihood: str) -> None:
@@ -247,7 +250,7 @@ class OnlineLearner:
         """
         with self._predicting() as trainer:
             file = None if path is None else _writable(path)
-            return exported(self._scores, trainer, self._example(trainer), self.classes, file)
+            return exported(self._scores, self._example(trainer), self.classes, file)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         "Write all that `load` needs to go on, whole or not at all."
