@@ -38,7 +38,8 @@ def priorities() -> Iterator[list[Row]]:
     yield [(name, seed) for seed in SEEDS[1:] for name in ("ocar", "er")]
     yield [(AS_PUBLISHED, seed) for seed in SEEDS]
     yield [(name, 0) for name in HEAVY]
-    yield [(name, seed) for name in METHODS if name not in ("er", "ocar", *HEAVY) for seed in SEEDS]
+    elsewhere = "er", "ocar", *HEAVY, "ranpac"  # the last is for pretrained networks
+    yield [(name, seed) for name in METHODS if name not in elsewhere for seed in SEEDS]
     yield [(name, seed) for seed in SEEDS[1:] for name in HEAVY]
 
 

@@ -7,7 +7,7 @@ venv=${LOWEST_VENV:-.tools/lowest}
 "$venv/bin/python" -m pip install -q uv
 install=("$venv/bin/uv" pip install -q --python "$venv/bin/python")
 "${install[@]}" --resolution lowest-direct -e .
-"${install[@]}" pytest pytest-xdist hypothesis beautifulsoup4 mistune
+"${install[@]}" pytest pytest-xdist hypothesis beautifulsoup4 mistune timm tensorboard
 # Left out are the tests of our tools and against peers, whose requirements would raise ours.
 OMP_NUM_THREADS=1 "$venv/bin/python" -m pytest -q --numprocesses logical --disable-warnings \
   --ignore tests/test_site_check.py --ignore tests/test_notebook_runner.py \

@@ -117,7 +117,7 @@ class Reader:
                 fitted = ImageOps.fit(as_viewed(picture), size)
             else:
                 fitted = Image.fromarray(read_image(Path(picture).expanduser(), size))
-            arrays.append(np.atleast_3d(fitted.convert(mode)))
+            arrays.append(np.atleast_3d(np.asarray(fitted.convert(mode))))
         return torch.from_numpy(np.stack(arrays))
 
 

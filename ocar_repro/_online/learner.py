@@ -59,6 +59,8 @@ class OnlineLearner:
         settings: Those of a run, such as `memory_size=500`, `freeze=True` or `lr=0.1`.
     """
 
+    _likelihood: str | None  # until the first targets tell
+
     def __init__(
         self,
         model: nn.Module | str,
@@ -98,7 +100,7 @@ class OnlineLearner:
         self._read = Reader(floats, _embeds(self._model), size or usual, resizes)
         self._labels, self._batches = Labels({}), 0
         self._trainer: Trainer | None = None
-        self._likelihood: str | None = None
+        self._likelihood = None
         self._waiting: tuple[Tensor, Tensor] | None = None
         self._is_finite = torch.tensor(True, device=self._device)
 
@@ -131,7 +133,7 @@ class OnlineLearner:
                 likelihood = "gaussian" if are_measurements(values, outputs) else "categorical"
                 self._require_method_for(likelihood)
             if likelihood == "gaussian":
-                targets, new = as_targets(values, outputs), {}
+                targets, new = as_targets(values, outputs), dict[int, int | str]()
             else:
                 targets, new = self._labels.read(values)
             if (needed := len(self._labels.by_number) + len(new)) > outputs:

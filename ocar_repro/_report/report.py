@@ -95,8 +95,8 @@ def _transfer(table: Table) -> list[Section]:
 
 def in_context(table: Table) -> list[Section]:
     "A user's own methods among the published rows and our records, from the highest Acc down."
-    paper = published(table.benchmark).index if table.is_the_paper_s else []
-    if not (len(paper) and any("method_code" in row.records[0]["config"] for row in table.rows)):
+    paper = list(published(table.benchmark).index) if table.is_the_paper_s else []
+    if not (paper and any("method_code" in row.records[0]["config"] for row in table.rows)):
         return []
     columns, ranked = ["Acc", "AAA", "WC-Acc", "Probed Acc"], []
     for source, rows in [("your runs", table.rows), ("ocar_repro", recorded(table.benchmark))]:
