@@ -24,6 +24,7 @@ from .._parts.limits import Side
 _PATHS = ("path", "file", "image", "filename", "filepath", "file_name", "file_path", "image_path")
 _NO_FEATURES = ("", "id", "index", "split", "task")
 _SPLITS = {"train": False, "training": False, "test": True, "testing": True}
+_NO_HEADER = re.compile(r"[\s,;]*|sep=.\s*")  # the second is a hint for Excel
 _MOST_BYTES, _MOST_COLUMNS = 2_000_000_000, 100_000
 
 
@@ -33,7 +34,7 @@ def column_name(name: object) -> str:
 
 def _parse(path: Path, texts: tuple[str, ...]) -> pd.DataFrame:
     with path.open(encoding="utf-8-sig") as file:
-        lines = ((n, line) for n, line in enumerate(file) if line.strip(" ,;\t\n"))
+        lines = ((n, line) for n, line in enumerate(file) if not _NO_HEADER.fullmatch(line))
         skipped, header = next(lines, (0, ""))
     separator = max(",;\t", key=re.sub(r'"[^"]*"', "", header).count)
     if header.count(separator) >= _MOST_COLUMNS:
@@ -88,15 +89,24 @@ def features_in(table: pd.DataFrame, columns: list[str], path: Path) -> Tensor:
     if missing := [name for name in columns if name not in table]:
         raise ValueError(f"{path} has no column {missing[0]!r}")
     values = np.empty((len(table), len(columns)), dtype=np.float32)
+    marks: dict[str, str] = {}  # a column with each of the point and the comma
     for place, name in enumerate(columns):
         cells = numbers = table[name]
-        if not pd.api.types.is_numeric_dtype(cells):
-            plain = cells.str.replace(table.attrs["decimal"], ".").str.lower()
+        if pd.api.types.is_numeric_dtype(cells):
+            marks |= {".": name} if (cells.astype(float) % 1).any() else {}
+        else:
+            marks |= {mark: name for mark in ".," if cells.str.contains(mark, regex=False).any()}
+            plain = cells.str.replace(table.attrs["decimal"], ".").str.replace("−", "-").str.lower()
             numbers = pd.to_numeric(plain.replace({"true": "1", "false": "0"}), errors="coerce")
         if len(bad := cells[~(numbers.astype(float).abs() < 1e38)]):
             found = f"holds {bad.iloc[0]!s:.40}, not a number" if bad.iloc[0] != "" else "is empty"
             raise ValueError(f"{path}, row {bad.index[0]}: the column {name!r} {found}")
         values[:, place] = numbers
+    if len(marks) > 1:
+        raise ValueError(
+            f"{path} has points in {marks['.']!r} and commas in {marks[',']!r}: "
+            "save its numbers with one decimal mark, and none between thousands"
+        )
     return torch.from_numpy(values)
 
 # %% ../../nbs/9_source/3_data/16_tables.ipynb #d1999513
@@ -149,7 +159,7 @@ def load_table(
     if label not in table:
         found = ", ".join(table.columns[:8]) + ", …" * (len(table.columns) > 8)
         raise ValueError(f"{path} has no column {label!r}: set label_column to one of {found}")
-    labels = _filled(table, label, path).map(composed)
+    labels = _filled(table, label, path).map(lambda name: " ".join(composed(name).split()))
     measured = pd.to_numeric(labels.str.replace(",", "."), errors="coerce")
     if measured.notna().all() and (measured % 1).any():
         require_classes(measured.tolist())

@@ -106,11 +106,8 @@ def draw_ablation(ablation: Ablation, figure: Figure, literal: Callable[[str], s
         ax.set(xlabel=literal(ablation.setting), ylabel=f"{column} (%)")
         ax.margins(x=0.08 if are_numbers else 0.3)
     seeds = sorted({len(row.by_seed("Acc")) for _, row in points})
-    count = (
-        f"{seeds[0]} to {seeds[-1]} seeds"
-        if seeds[1:]
-        else f"{seeds[0]} seed" + "s" * (seeds[0] > 1)
-    )
-    figure.suptitle(f"{literal(ablation.title)}: mean ± sd, {count}", fontsize="medium")
+    count = " to ".join(map(str, sorted({seeds[0], seeds[-1]})))
+    spread = "one seed" if seeds == [1] else f"mean ± sd over {count} seeds"
+    figure.suptitle(f"{literal(ablation.title)}: {spread}", fontsize="medium")
     labels = [f" {literal(label)}" for label in ablation.lines]
     figure.legend(handles[: len(labels)], labels, loc="outside lower center", ncols=2)
