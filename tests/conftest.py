@@ -8,6 +8,7 @@ from hypothesis import settings
 from PIL import Image
 
 from ocar_repro._data import cifar100, clear, mnist, tinyimagenet
+from ocar_repro._learners.methods import ranpac
 from ocar_repro._run.machine import computing
 
 matplotlib.use("agg")
@@ -26,6 +27,7 @@ def pytest_runtest_setup(item):
 def isolated(request, tmp_path, monkeypatch):
     torch.manual_seed(0)
     monkeypatch.delenv("OCAR_KERNELS", raising=False)
+    monkeypatch.setitem(ranpac.__kwdefaults__, "projections", 128)  # its solve is cubic
     for module in (cifar100, clear, mnist, tinyimagenet):  # no test may reach a real site
         monkeypatch.setattr(module.SOURCE, "archives", {(tmp_path / "absent.zip").as_uri(): ""})
     if not request.node.get_closest_marker("real_data"):

@@ -38,8 +38,7 @@ def rows_of(output):
 
 @pytest.mark.parametrize("method", ["er", "er-plus", "ocar-auto", "ranpac"])
 def test_the_loaded_learner_is_the_predictor_that_was_scored(method, tmp_path):
-    small = {"projections": 64} if method == "ranpac" else {}
-    result, data = digits(method, out=tmp_path, stop_after_task=3, set=small), load_digits()
+    result, data = digits(method, out=tmp_path, stop_after_task=3), load_digits()
     learner = OnlineLearner.load(tmp_path)
     assert learner.classes == list(map(int, result["head_classes"]))
     seen = sorted(learner.classes)

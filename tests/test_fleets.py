@@ -213,7 +213,7 @@ def make_gpu(request):
 @pytest.mark.usefixtures("one_thread")
 def test_make_gpu_stops_in_time_resumes_and_leaves_records(make_gpu, tmp_path, monkeypatch, capsys):
     rows = [row for group in make_gpu.priorities() for row in group]
-    assert len(rows) == len(set(rows)) == 5 * (len(make_gpu.METHODS) + 1)
+    assert len(rows) == len(set(rows)) == 5 * len({*make_gpu.METHODS, "ocar-exact"} - {"ranpac"})
     monkeypatch.setattr(make_gpu, "priorities", lambda: [[("er", 0), ("ocar-exact", 1)]])
     ticks = iter(range(10**6))
     monkeypatch.setattr(make_gpu, "time", type("Clock", (), {"monotonic": lambda: next(ticks)}))

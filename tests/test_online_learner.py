@@ -26,7 +26,7 @@ from ocar_repro._run.experiment import Experiment
 pytestmark = pytest.mark.usefixtures("one_thread")
 NAMES = np.array(["ash", "birch", "cedar", "elm", "fir", "gum"])
 QUICK = {"gdumb": {"epochs": 2}, "er-lwf": {"teacher_every": 2}, "ocm": {"teacher_every": 2}}
-QUICK |= {"ranpac": {"projections": 32}, "onpro": {"first_task_batches": 2}}
+QUICK |= {"onpro": {"first_task_batches": 2}}
 
 
 def mlp(outputs=2, inputs=6):

@@ -220,7 +220,7 @@ class Quirky(nn.Module):
         return self.out(self.drop(self.body(self.frozen(x)).view(len(x), -1)))
 
 
-@pytest.mark.parametrize("method", [name for name in METHODS if name != "iid"])
+@pytest.mark.parametrize("method", [name for name in METHODS if name not in ("iid", "ranpac")])
 def test_every_method_takes_the_user_s_network_on_domains_and_resumes(method, tmp_path):
     x, y = blobs([5, 3], 30, (3, 4, 4))
     network, data = Quirky(), [(x, y), (x.flip(2), y)]
@@ -277,7 +277,7 @@ X, Y = torch.ones(20, 6), torch.arange(20) % 2
         ({"test_data": (X, 0 * Y), "set": "tasks=2"}, r"\(1\) has nothing to test on"),
         ({"data": [(X, Y)] * 2, "test_data": (X, Y)}, "same number of tasks"),
         ({"data": [(X, Y)] * 2, "set": "tasks=3"}, "comes in 2 tasks"),
-        ({"benchmark": "digits"}, "takes a folder"),
+        ({"benchmark": "digits"}, "takes a path"),
         ({"network": nn.Linear(5, 2)}, r"batch of shape \(2, 6\)"),
         ({"network": nn.Linear(6, 1)}, "1 outputs, for 2 classes"),
         ({"network": nn.Sequential(nn.Linear(6, 2), nn.Softmax(1))}, "no softmax"),

@@ -13,6 +13,8 @@ from torch.testing import assert_close
 from ocar_repro import run
 from ocar_repro._learners.methods import METHODS
 
+TRAINING = [name for name in METHODS if name != "ranpac"]  # which moves no weight
+
 pytestmark = [
     pytest.mark.filterwarnings("ignore::FutureWarning"),
     pytest.mark.usefixtures("one_thread"),
@@ -41,7 +43,7 @@ def train(network, method, data=None, **options):
 
 
 @pytest.mark.parametrize(
-    ("method", "training"), [("er", True), *[(m, False) for m in METHODS if m != "scr"]]
+    ("method", "training"), [("er", True), *[(m, False) for m in TRAINING if m != "scr"]]
 )
 def test_frozen_means_frozen(method, training):
     network = small().train(training).requires_grad_(False)
@@ -55,7 +57,7 @@ def test_the_free_part_of_a_network_loaded_for_inference_trains():
     assert {name[0] for name in train(network, "er")} == {"4", "5", "6"}
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", TRAINING)
 def test_every_method_trains_layers_that_torch_has_wrapped(method):
     network = small()
     nn.utils.weight_norm(network[0])
@@ -68,7 +70,7 @@ def test_every_method_trains_layers_that_torch_has_wrapped(method):
     run(data=pictures(), network=network, method="er", **QUICK)  # which copies it
 
 
-@pytest.mark.parametrize("method", [m for m in METHODS if m not in ("scr", "ocm", "onpro", "rar")])
+@pytest.mark.parametrize("method", [m for m in TRAINING if m not in ("scr", "ocm", "onpro", "rar")])
 def test_sparse_gradients_train_as_dense_ones(method):
     y = torch.arange(60) % 4
     data, networks = (3 * y[:, None] + torch.randint(3, (60, 5)), y), []

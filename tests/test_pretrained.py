@@ -72,8 +72,7 @@ def test_frozen_features_are_computed_once_for_all_methods_and_seeds(network, pn
     log, counts = tmp_path / "net.py.log", []
     for method, seed in [("er", 0), ("ocar-auto", 1), ("ranpac", 2)]:
         log.write_text("")
-        settings = {"freeze": True} | ({"projections": 64} if method == "ranpac" else {})
-        run(method=method, seed=seed, data=png_tree, network=network, set=settings, **QUICK)
+        run(method=method, seed=seed, data=png_tree, network=network, set="freeze=true", **QUICK)
         counts.append(sum(map(int, log.read_text().split())))
     assert counts[0] == 32 + counts[1] and counts[1] == counts[2] <= 6  # but for a first look
 

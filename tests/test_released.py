@@ -26,7 +26,7 @@ def stored(tmp_path):
 @pytest.mark.parametrize("name", METHODS)
 def test_a_run_goes_on_as_the_release_would_have(name, stored):
     before, end = json.loads((stored / name / "result.json").read_text()), f"{name}.pt"
-    assert train(name, stored / name, 1) == before
+    assert train(name, stored / name, 1) == before | {"forgetting": None, "backward_transfer": None}
     result, end = train(name, stored / name, 2), torch.load(stored / end)
     assert result["tasks"] == 2 and result["test_accuracy"][0] == before["test_accuracy"][0]
     if name not in CORRECTED:

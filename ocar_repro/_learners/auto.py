@@ -17,7 +17,7 @@ from .average import update_average
 from .losses import Step
 from .ocar import Renewals
 from .replay import Preconditioner, Replay, Setup
-from .._parts.networks import Classifier, copy_of
+from .._parts.networks import copy_of
 
 # %% ../../nbs/2_methods/18_auto.ipynb #3188c929
 _ERROR_RATE = 0.003  # for each incoming sample
@@ -106,9 +106,9 @@ class AutoReplay(Replay):
         self.average = copy_of(setup.model).requires_grad_(False).eval()
         self.recent = self._log_prior = torch.zeros(0)  # on the host
 
-    def _learn(self, images: Tensor, rows: Tensor) -> Tensor:
+    def learn_batch(self, images: Tensor, rows: Tensor) -> Tensor:
         self._count_classes(rows)
-        loss = super()._learn(images, rows)
+        loss = super().learn_batch(images, rows)
         spans = 1 / max(self.look_back, 1e-30)
         update_average(self.average, self.setup.model, _SLOWEST_AVERAGE, self._batches, spans)
         return loss
@@ -130,5 +130,5 @@ class AutoReplay(Replay):
         log_prior = on_host(lambda: self._log_prior, step.logits.device)
         return F.cross_entropy(step.logits + self.balance * log_prior, step.labels)
 
-    def _predicting_network(self) -> Classifier:
-        return self.average
+    def class_scores(self, images: Tensor) -> Tensor:
+        return self.evaluate_network(self.average, images)

@@ -43,7 +43,6 @@ class RotationReplay(Replay):
     "What OCM and OnPro share."
 
     saved: ClassVar[tuple[str, ...]] = ("projection", "adam")
-    _takes_optimiser = False
 
     def __init__(self, setup: Setup, lr: float) -> None:
         shape = setup.memory.images.shape

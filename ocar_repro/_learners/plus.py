@@ -10,7 +10,7 @@ from torch import Tensor
 from .average import update_average
 from .kernel_head import KernelHead
 from .losses import Step, distillation_loss, replay_loss
-from .replay import Preconditioner, Replay, Setup
+from .replay import SCORE_TO_LOGIT, Preconditioner, Replay, Setup
 from .._parts.networks import copy_of
 
 # %% ../../nbs/2_methods/17_plus.ipynb #c1015f5e
@@ -22,7 +22,6 @@ class AveragedReplay(Replay):
     "Replay that learns from its averaged weights, and predicts with them and a fitted head."
 
     saved = ("average", "frozen", "head", "since_growth", "fits")
-    _logit_scale = 10.0
 
     def __init__(
         self,
@@ -83,5 +82,7 @@ class AveragedReplay(Replay):
         features = self._features(images)
         if self.mirror and images.ndim == 4:
             features = (features + self._features(images.flip(2))) / 2
-        head = self.head if len(self.head.anchors) else self.frozen.head  # without a memory
-        return head(features)
+        if not len(self.head.anchors):  # without a memory
+            logits: Tensor = self.frozen.head(features)
+            return logits
+        return SCORE_TO_LOGIT * self.head(features)

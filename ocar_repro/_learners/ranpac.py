@@ -4,22 +4,23 @@
 __all__ = ['ProjectedRidge']
 
 # %% ../../nbs/2_methods/19_ranpac.ipynb #cde64821
+from dataclasses import replace
+
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from .._gpu.host import upload
-from .replay import Replay, Setup
+from .replay import SCORE_TO_LOGIT, Replay, Setup
 
 # %% ../../nbs/2_methods/19_ranpac.ipynb #23ce1ca3
 class ProjectedRidge(Replay):
     "Ridge regression on random projections of the network's features. No weight is trained."
 
     saved = ("projection", "gram", "sums", "samples")
-    _takes_optimiser, _logit_scale = False, 10.0
 
     def __init__(self, setup: Setup, projections: int, ridge: float) -> None:
-        super().__init__(setup, lr=0.0)
+        super().__init__(replace(setup, passes=0), lr=0.0)
         width, device = setup.model.head.in_features, setup.memory.images.device
         random = torch.randn(width, projections, generator=setup.generator("projection"))
         self.projection, self.ridge, self.samples = random.to(device), ridge, 0
@@ -32,13 +33,19 @@ class ProjectedRidge(Replay):
         features = self.evaluate_network(self.setup.model.features, images)
         return (features.to(self.projection) @ self.projection).relu().double()
 
-    def _learn(self, images: Tensor, rows: Tensor) -> Tensor:
+    def trained_parameters(self) -> list[nn.Parameter]:
+        return []
+
+    def observe(self, images: Tensor, labels: Tensor) -> Tensor:
+        # There is no loss, but a feature that is not finite must show.
+        return super().observe(images, labels) * self.gram.diagonal().sum()
+
+    def store_batch(self, images: Tensor, labels: Tensor) -> None:
         h, classes = self._widened(images), self.classes_seen()
         self.gram.addmm_(h.T, h)
         self.sums = F.pad(self.sums, (0, classes - self.sums.shape[1]))
-        self.sums.addmm_(h.T, upload(F.one_hot(rows, classes), h.device).to(h))
-        self.samples, self._batches = self.samples + len(rows), self._batches + 1
-        return h.sum() * 0  # there is no loss, but a non-finite feature must show
+        self.sums.addmm_(h.T, upload(F.one_hot(labels, classes), h.device).to(h))
+        self.samples += len(labels)
 
     def class_scores(self, images: Tensor) -> Tensor:
         if self.samples not in self._solutions:
@@ -47,4 +54,4 @@ class ProjectedRidge(Replay):
             damped.diagonal().add_(self.ridge * mean_square)
             factor = torch.linalg.cholesky(damped)
             self._solutions = {self.samples: torch.cholesky_solve(self.sums, factor)}
-        return (self._widened(images) @ self._solutions[self.samples]).float()
+        return SCORE_TO_LOGIT * (self._widened(images) @ self._solutions[self.samples]).float()

@@ -46,7 +46,7 @@ class Regression(AutoReplay):
         self.squares = self.squares + (labels - centre).square().sum(0) + between
         self.mean = self.mean.lerp(centre, share)
         self._keep_predictions(*before, has_spread)
-        return self._learn(images, labels)
+        return self.learn_batch(images, labels)
 
     @torch.no_grad()
     def _keep_predictions(self, mean: Tensor, deviation: Tensor, where: Tensor) -> None:

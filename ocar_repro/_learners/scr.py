@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .distortions import grey, jitter, resized_crop, sometimes
-from .replay import Replay, Setup
+from .replay import SCORE_TO_LOGIT, Replay, Setup
 
 # %% ../../nbs/2_methods/12_scr.ipynb #6a17cf39
 def contrastive_loss(similarities: Tensor, labels: Tensor) -> Tensor:
@@ -22,7 +22,6 @@ def contrastive_loss(similarities: Tensor, labels: Tensor) -> Tensor:
 
 class ContrastiveReplay(Replay):
     saved = ("projection",)
-    _logit_scale = 10.0
 
     def __init__(self, setup: Setup, lr: float, temperature: float) -> None:
         if setup.memory.images.ndim != 4:
@@ -61,4 +60,5 @@ class ContrastiveReplay(Replay):
             means = F.normalize(members @ unit_features(stored.images))
             self._means = {batches: (means, members.any(1))}
         means, present = self._means[batches]
-        return (h @ means.T).where(present, -torch.inf)  # between unit vectors, nearest is largest
+        # Between unit vectors, nearest is largest.
+        return (SCORE_TO_LOGIT * (h @ means.T)).where(present, -torch.inf)

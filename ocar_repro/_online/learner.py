@@ -225,7 +225,7 @@ class OnlineLearner:
         if not isinstance(learner := self._trainer and self._trainer.learner, Replay):
             raise ValueError(f"{self._config.method.name} gives labels only: use predict")
         scores = learner.class_scores(self._encoded(inputs))[:, : learner.classes_seen()]
-        return (scores * learner._logit_scale).to(self._read.floats)
+        return scores.to(self._read.floats)
 
     def _apply(self, function: Callable[[Tensor], Tensor], x: Any) -> Tensor:
         with self._predicting() as trainer:

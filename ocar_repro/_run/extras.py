@@ -43,7 +43,8 @@ USUAL_EXTRAS = asdict(Extras())
 def use_optimiser(learner: object, extras: Extras, method: str) -> None:
     if not (asked := extras.changed().keys() & {"optimizer", "momentum", "weight_decay"}):
         return
-    if not (isinstance(learner, Replay) and learner._takes_optimiser):
+    is_usual = isinstance(learner, Replay) and type(learner).update_weights is Replay.update_weights
+    if not (isinstance(learner, Replay) and is_usual and learner.trained_parameters()):
         raise ValueError(f"{method} has an update of its own, so {min(asked)} cannot be set")
     parameters, decay = learner.trained_parameters(), extras.weight_decay
     learner.capturable, learner._optimiser = (
