@@ -93,6 +93,7 @@ sys.exit(command.load()(["demo", "--out", "demo"]))
     ("page", "folder"),
     [
         ("4_evidence/03_cifar100", "cifar100"),
+        ("4_evidence/10_pretrained", "cifar100-frozen"),
         ("4_evidence/05_all_methods", "cifar100-first-tasks"),
         *[
             ("4_evidence/06_other_benchmarks", f)
