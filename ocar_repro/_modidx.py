@@ -1161,6 +1161,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '', 'doc_host': '', 'git_url
                                                                                            'ocar_repro/_online/saved.py'),
                                           'ocar_repro._online.saved._from_checkpoint': ( '9_source/5_online/saved.html#_from_checkpoint',
                                                                                          'ocar_repro/_online/saved.py'),
+                                          'ocar_repro._online.saved._itself': ( '9_source/5_online/saved.html#_itself',
+                                                                                'ocar_repro/_online/saved.py'),
                                           'ocar_repro._online.saved.as_network': ( '9_source/5_online/saved.html#as_network',
                                                                                    'ocar_repro/_online/saved.py'),
                                           'ocar_repro._online.saved.fit_to': ( '9_source/5_online/saved.html#fit_to',

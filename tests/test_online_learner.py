@@ -1,6 +1,7 @@
 """`OnlineLearner` in a user's own loop."""
 
 import copy
+import pickle
 import subprocess
 import sys
 from pathlib import Path
@@ -361,3 +362,27 @@ for method, (chances, classes) in expected.items():
         torch.testing.assert_close(module(x[:count]).softmax(1), chances[:count])
 """
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
+
+
+def test_a_copy_and_a_pickle_learn_apart_from_the_original():
+    (x, y), original = blobs(60), OnlineLearner(mlp())
+    twins = [feed(copy.deepcopy(original), X, Y)]
+    before = state_of(feed(original, X, Y))
+    twins += [copy.deepcopy(original), pickle.loads(pickle.dumps(original))]
+    ends = [state_of(feed(twin, x, y)) for twin in twins]
+    assert_same(state_of(original), before)
+    assert_same(ends, [state_of(feed(original, x, y))] * 3)
+
+
+def test_weights_without_factors_take_the_step_of_zero_curvature():
+    def moved(**options):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.EmbeddingBag(6, 4), nn.Linear(4, 2)).double()
+        before = model[0].weight.detach().clone()
+        OnlineLearner(model, passes=1, **options).observe(torch.arange(6).view(2, 3), [0, 1])
+        return model[0].weight.detach() - before
+
+    # Two samples leave the running error within 0.6% of 1.
+    assert_close(
+        moved(lr=1, damping=4, trust=1e9), moved(method="er", lr=1 / 4), rtol=0.013, atol=0
+    )

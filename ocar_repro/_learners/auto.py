@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .._curvature.blocks import find_blocks
 from .._curvature.kfac import KFAC
 from .._gpu.host import on_host
 from .average import update_average
@@ -38,6 +39,9 @@ class PacedOcar:
         self.kfac = KFAC(setup.model, damping, check_finite=False, seed=seed)
         self.lr, self.ema, self.trust, self.refresh_every = lr, ema, trust, refresh_every
         self.parameters = list(setup.model.parameters())
+        covered = {p for block in find_blocks(setup.model).values() for p in block.parameters}
+        self.uncovered = [p for p in self.parameters if p.ndim > 1 and p not in covered]
+        self.uncovered_gain = 1 / damping
         self.error, self.replay_weight = setup.memory.images.new_ones((), dtype=torch.float32), 1.0
         self.count = _Counters()
         self._failures = self.kfac._failures = setup.memory.images.new_zeros((), dtype=torch.long)
@@ -69,6 +73,8 @@ class PacedOcar:
     def precondition(self) -> None:
         raw = {p: p.grad.clone() for p in self.parameters if p.grad is not None}
         self.kfac.precondition()
+        if plain := [p.grad for p in self.uncovered if p.grad is not None]:
+            torch._foreach_mul_(plain, self.uncovered_gain)
         directions = [p.grad for p in raw if p.grad is not None]
         products = [g.mul_(d).sum() for g, d in zip(raw.values(), directions, strict=True)]
         longest = (self.trust / torch.stack(products).sum().clamp(min=1e-20)).sqrt()

@@ -6,6 +6,7 @@ __all__ = ['LEARNER_FORMAT', 'read_saved', 'as_network', 'saved_config', 'fit_to
 # %% ../../nbs/9_source/5_online/03_saved.ipynb #850c51d6
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -78,7 +79,11 @@ def as_network(model: nn.Module | str) -> NamedNetwork:
         return find_network(model)
     if not isinstance(model, nn.Module):
         raise ValueError(f'the model must be an nn.Module or "timm:NAME", not {model!r:.60}')
-    return NamedNetwork("own", lambda _: model, expected_by(model))
+    return NamedNetwork("own", partial(_itself, model), expected_by(model))
+
+
+def _itself(model: nn.Module, classes: int) -> nn.Module:
+    return model  # not a lambda, which a copy of the learner would share
 
 
 def saved_config(
