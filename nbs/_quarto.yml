@@ -13,7 +13,7 @@ format:
     toc: true
     html-math-method: mathml  # needs no script, so it renders offline
     highlight-style: github
-    grid: {body-width: 860px, sidebar-width: 270px, margin-width: 210px}
+    grid: {body-width: 860px, sidebar-width: 250px, margin-width: 180px}
 
 website:
   title: ocar_repro

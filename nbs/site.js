@@ -37,8 +37,10 @@ function labelCells(table) {
 function fitTable(table) {
   table.classList.remove("tight", "stacked");
   if (overflows(table)) table.classList.add("tight");
-  // Three columns of prose do fit a phone, but at a word or two to the line.
-  const cramped = table.clientWidth < 500 && table.matches(".wordy") && table.rows[0].cells.length > 2;
+  // Prose in a narrow column does fit a phone, but at a word or two to the line.
+  const headings = [...table.rows[0].cells];
+  const narrow = headings.length > 2 || (headings.at(-1).clientWidth < 170 && !table.querySelector("td[style*=right]"));
+  const cramped = table.clientWidth < 500 && table.matches(".wordy") && narrow;
   table.classList.toggle("stacked", overflows(table) || cramped);
 }
 
@@ -159,6 +161,33 @@ for (const image of document.querySelectorAll("main img")) {
     event.preventDefault(); // or the same key would press Close
     enlarge(image);
   };
+}
+
+// A prime is raised already, and without a font for mathematics it shrinks to a speck.
+for (const power of document.querySelectorAll("main msup")) {
+  if (power.lastElementChild.textContent !== "′") continue;
+  const row = document.createElementNS(power.namespaceURI, "mrow");
+  row.append(...power.children);
+  power.replaceWith(row);
+}
+
+// A line must not break between a short formula and its full stop, nor within an option.
+for (const math of document.querySelectorAll("main math[display=inline]")) {
+  const after = math.nextSibling;
+  const isShort = math.getBoundingClientRect().width < 150;
+  if (!isShort || after?.nodeType !== Node.TEXT_NODE || !/^[.,:;)]/.test(after.data)) continue;
+  const together = Object.assign(document.createElement("span"), { className: "unbroken" });
+  after.splitText(1);
+  math.replaceWith(together);
+  together.append(math, after);
+}
+for (const code of document.querySelectorAll("main :not(pre) > code")) {
+  code.classList.toggle("unbroken", /^--.{0,22}$/.test(code.textContent));
+}
+
+// Printed sentences may wrap, unlike columns that are lined up with spaces.
+for (const output of document.querySelectorAll("main .cell-output-stdout code")) {
+  output.classList.toggle("sentences", !output.textContent.includes("   "));
 }
 
 document.querySelectorAll("main table").forEach(labelCells);

@@ -640,6 +640,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '', 'doc_host': '', 'git_url
                                                                                     'ocar_repro/_gpu/streams.py'),
                                          'ocar_repro._gpu.streams.driver_version': ( '9_source/8_gpu/streams.html#driver_version',
                                                                                      'ocar_repro/_gpu/streams.py'),
+                                         'ocar_repro._gpu.streams.in_turn': ( '9_source/8_gpu/streams.html#in_turn',
+                                                                              'ocar_repro/_gpu/streams.py'),
                                          'ocar_repro._gpu.streams.new_stream': ( '9_source/8_gpu/streams.html#new_stream',
                                                                                  'ocar_repro/_gpu/streams.py'),
                                          'ocar_repro._gpu.streams.on_stream': ( '9_source/8_gpu/streams.html#on_stream',

@@ -61,7 +61,6 @@ def _parser() -> argparse.ArgumentParser:
     run("--seed", default=0, metavar="N", help="fixes the stream and first weights (default: 0)")
     run("--out", **folder, required=True, help="for the record and the checkpoint")
     run("--quiet", action="store_true", help="show no progress bar")
-
     run("--tensorboard", action="store_true", help="log each evaluation to DIR/tensorboard")
 
     predict = command(commands.predict, "print the path, label and confidence of images, as CSV")

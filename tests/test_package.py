@@ -121,3 +121,8 @@ def test_the_readme_is_short_and_its_table_is_that_of_the_records():
         anytime, worst = ours.query("eval != 'tasks'"), ours.query("eval == 'every'")
         means = [ours["acc"].mean(), anytime["aaa"].mean(), worst["wc_acc"].mean()]
         assert shown == pytest.approx(means, abs=0.051), "run make outputs on nbs/index.ipynb"
+
+
+def test_no_stored_output_names_a_path_of_its_machine():
+    for path in (ROOT / "nbs").rglob("*.ipynb"):
+        assert "site-packages" not in path.read_text(encoding="utf-8"), path

@@ -20,6 +20,7 @@ from .._data.storage import in_parts
 from .._files import save_tensors
 from .._gpu.graphs import Graphs, capture_on
 from .._gpu.host import upload
+from .._gpu.streams import in_turn, new_stream
 from .._learners.growth import grow_method, require_growable, resize_head
 from .._learners.regression import NEWTON_RATE, REGRESSORS
 from .._learners.replay import Replay, Setup
@@ -98,6 +99,7 @@ class OnlineLearner:
         usual = config.extras.input_size or (expects or {}).get("size")
         resizes = bool(size) and config.benchmark == "tensors"
         self._read = Reader(floats, _embeds(self._model), size or usual, resizes)
+        self._stream = new_stream(self._device) if graphs else None
         self._labels, self._batches = Labels({}), 0
         self._trainer: Trainer | None = None
         self._likelihood = None
@@ -118,7 +120,7 @@ class OnlineLearner:
             x: A tensor, an array or a DataFrame, or a list of PIL images or of image files.
             y: A label for each sample, as whole numbers or names, or the targets of a regression.
         """
-        with torch.inference_mode(False), torch.enable_grad():
+        with in_turn(self._stream), torch.inference_mode(False), torch.enable_grad():
             inputs, values = self._read(x), as_list(y)
             if len(inputs) != len(values):
                 raise ValueError(f"x has {len(inputs)} samples, and y has {len(values)}")
@@ -238,8 +240,9 @@ class OnlineLearner:
     @contextmanager
     def _predicting(self) -> Iterator[Trainer]:
         trainer = self._learnt()
-        with torch.inference_mode(False), torch.no_grad(), trainer.seeded("evaluation"):
-            yield trainer
+        with in_turn(self._stream), torch.inference_mode(False), torch.no_grad():
+            with trainer.seeded("evaluation"):
+                yield trainer
 
     def _example(self, trainer: Trainer) -> Tensor:
         return torch.zeros(2, *trainer.shape, dtype=trainer.dtype, device=self._device)

@@ -134,7 +134,7 @@ def as_text(section: Section) -> str:
 def as_markdown(section: Section) -> str:
     def escape(text: str) -> str:
         text = re.sub(r"([\\`*_\[\]<>|&$~^@#])", r"\\\1", text.replace("\n", " "))
-        return re.sub("^  ", "&emsp;", text)
+        return re.sub("^  ", "&nbsp;&nbsp;", text)
 
     heading, lines = section
     rows = ["| " + " | ".join(map(escape, line)) + " |" for line in lines]

@@ -116,6 +116,8 @@ def plan(
         raise ValueError("two of these methods have the same name: rename a file or a function")
     variants = _variants(benchmark, chosen, settings, run.pop("vary", None))
     network, datasets, jobs = run.get("network") and find_network(run["network"]), {}, []
+    if network:
+        network.build(2)  # any weights are downloaded here, once
     if run.get("tensorboard"):
         require_tensorboard(out)
     flags = [
