@@ -23,7 +23,7 @@ from ._run.records import read_curve
 _PALETTE = sns.color_palette("colorblind").as_hex()
 _COLORS = dict(
     zip(["ocar", "er", "ocar-ace", "er-ace"], [_PALETTE[i] for i in (0, 1, 2, 4)], strict=True)
-) | {"ocar-plus": "#a50f45", "er-plus": "#333333", "ocar-auto": "#117733"}
+) | {"ocar-plus": "#a50f45", "er-plus": "#333333", "ocar-auto": "#117733", "ranpac": "#332288"}
 _STYLE: dict[Any, Any] = {
     **sns.axes_style("ticks"),
     "axes.prop_cycle": cycler(color=_PALETTE),
