@@ -27,7 +27,8 @@ def pytest_runtest_setup(item):
 def isolated(request, tmp_path, monkeypatch):
     torch.manual_seed(0)
     monkeypatch.delenv("OCAR_KERNELS", raising=False)
-    monkeypatch.setitem(ranpac.__kwdefaults__, "projections", 128)  # its solve is cubic
+    if "[ranpac" in request.node.name:  # one case of a test for every method; its solve is cubic
+        monkeypatch.setitem(ranpac.__kwdefaults__, "projections", 128)
     for module in (cifar100, clear, mnist, tinyimagenet):  # no test may reach a real site
         monkeypatch.setattr(module.SOURCE, "archives", {(tmp_path / "absent.zip").as_uri(): ""})
     if not request.node.get_closest_marker("real_data"):
