@@ -2,7 +2,7 @@
 
 # %% auto #0
 __all__ = ['Span', 'WHITES', 'Size', 'span_of', 'scale_for', 'common_scale', 'require_size', 'as_viewed', 'as_square',
-           'read_image', 'decode', 'decode_split']
+           'with_channels_last', 'read_image', 'decode', 'decode_split']
 
 # %% ../../nbs/9_source/3_data/03_images.ipynb #5874e20c
 import io
@@ -121,6 +121,14 @@ def _sides(size: Size) -> tuple[int, int]:
 def as_square(image: Image.Image, size: Size, scale: Span | None = None) -> np.ndarray:
     "The centre of the picture, at `size` pixels."
     return np.asarray(ImageOps.fit(as_viewed(image, scale), _sides(size)))
+
+
+def with_channels_last(images: Tensor) -> Tensor:
+    "A batch of byte images, whose channels may be first, last or absent."
+    if images.ndim == 3:
+        return images[..., None]
+    are_first = images.shape[3] not in (1, 3, 4) or images.shape[1] in (1, 3)
+    return images.permute(0, 2, 3, 1) if are_first else images
 
 
 @contextmanager

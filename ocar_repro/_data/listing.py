@@ -124,6 +124,11 @@ class _Walk:
     met: dict[str, tuple[str | None, int]] = field(default_factory=dict)  # the label and links
     left_out: list[str] = field(default_factory=list)
 
+    def visit_all(self) -> None:
+        while self.waiting:
+            place = self.waiting.popleft()
+            self.visit(place, place.path.is_dir())
+
     def visit(self, place: _Place, is_folder: bool) -> None:
         if place.real in self.met:
             label, links = self.met[place.real]
@@ -173,9 +178,7 @@ def list_splits(*splits: Path) -> list[dict[str, list[Path]]]:
     "The images of each `<class>` folder in each of `splits`, in the order of their names."
     walk = _Walk(splits, [{} for _ in splits])
     walk.waiting += (_Place(split, os.path.realpath(split), n) for n, split in enumerate(splits))
-    while walk.waiting:
-        place = walk.waiting.popleft()
-        walk.visit(place, place.path.is_dir())
+    walk.visit_all()
     notes = "; ".join(walk.left_out[:3])
     notes += f"; and {len(walk.left_out) - 3} more" if walk.left_out[3:] else ""
     for split, listing in zip(splits, walk.listings, strict=True):
@@ -221,9 +224,7 @@ def list_images(place: Path) -> list[Path]:
         return [place]
     walk = _Walk([place], [{}])
     walk.waiting.append(_Place(place, os.path.realpath(place), 0, label="all"))
-    while walk.waiting:
-        below = walk.waiting.popleft()
-        walk.visit(below, below.path.is_dir())
+    walk.visit_all()
     if not (images := walk.listings[0]["all"]):
         raise ValueError(f"{place} holds no images")
     if walk.left_out:

@@ -26,6 +26,7 @@ from ocar_repro._data.images import (
     require_size,
     scale_for,
     span_of,
+    with_channels_last,
 )
 from .labels import Label, as_label, class_names, match_classes, require_classes
 from .randomness import fixed_randomness
@@ -127,8 +128,7 @@ def _stored_form(given: Any, size: int | None, scales: Mapping[str, Span]) -> Te
         if not x.isfinite().all():
             raise ValueError("it holds NaN or infinity")
         return x.permute(1, 2, 0) if x.ndim == 3 else x.reshape(x.shape or 1)
-    if x.ndim == 2 or x.shape[2] not in (1, 3, 4) or len(x) in (1, 3):
-        x = x[..., None] if x.ndim == 2 else x.permute(1, 2, 0)
+    x = with_channels_last(x[None])[0]
     return torch.tensor(as_square(Image.fromarray(x.squeeze(2).numpy()), size)) if size else x
 
 # %% ../../nbs/9_source/3_data/10_tensors.ipynb #5db68255

@@ -116,7 +116,7 @@ class AutoReplay(Replay):
         self._count_classes(rows)
         loss = super().learn_batch(images, rows)
         spans = 1 / max(self.look_back, 1e-30)
-        update_average(self.average, self.setup.model, _SLOWEST_AVERAGE, self._batches, spans)
+        update_average(self.average, self.setup.model, _SLOWEST_AVERAGE, self.batches_seen(), spans)
         return loss
 
     def _count_classes(self, rows: Tensor) -> None:

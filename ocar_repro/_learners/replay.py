@@ -266,9 +266,13 @@ class Replay(FormerStages):
         labels: Tensor = upload(torch.tensor(list(self._rows)), rows.device)
         return labels[rows]
 
+    def _predicts_best_score(self) -> bool:
+        "Whether `predict` is ours, and so follows from `class_scores`."
+        return getattr(self.predict, "__func__", None) is Replay.predict
+
     def _predict_without_waiting(self, images: Tensor) -> Tensor:
-        is_ours = getattr(self.predict, "__func__", None) is Replay.predict
-        return self._predict_on_device(images) if is_ours else self.predict(images)
+        predict = self._predict_on_device if self._predicts_best_score() else self.predict
+        return predict(images)
 
     def _parts(self) -> dict[str, Any]:
         parts: dict[str, Any] = {"model": self.setup.model, "memory": self.setup.memory}

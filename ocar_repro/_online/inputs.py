@@ -11,10 +11,10 @@ from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps
+from PIL import Image
 from torch import Tensor
 
-from .._data.images import as_viewed, read_image, require_size
+from .._data.images import as_square, read_image, require_size, with_channels_last
 from .._data.tables import column_name
 
 # %% ../../nbs/9_source/5_online/01_inputs.ipynb #406c628b
@@ -92,8 +92,7 @@ class Reader:
         if not x.ndim or 0 in x.shape[1:]:
             raise ValueError(f"x must be a batch of samples, and has the shape {tuple(x.shape)}")
         if x.dtype == torch.uint8 and x.ndim in (3, 4):
-            if x.ndim == 3 or x.shape[3] not in (1, 3, 4) or x.shape[1] in (1, 3):
-                x = x[..., None] if x.ndim == 3 else x.permute(0, 2, 3, 1)
+            x = with_channels_last(x)
             if self.resizes_bytes and len(x) and x.shape[1:] != (*[self.picture_size] * 2, 3):
                 return self._pictures([Image.fromarray(i.squeeze(2).numpy()) for i in x.cpu()])
             return x
@@ -114,10 +113,10 @@ class Reader:
                 raise ValueError(f"sample {index} of x is no picture, unlike the first")
             if isinstance(picture, Image.Image):
                 require_size(picture)
-                fitted = ImageOps.fit(as_viewed(picture), size)
+                fitted = as_square(picture, size)
             else:
-                fitted = Image.fromarray(read_image(Path(picture).expanduser(), size))
-            arrays.append(np.atleast_3d(np.asarray(fitted.convert(mode))))
+                fitted = read_image(Path(picture).expanduser(), size)
+            arrays.append(np.atleast_3d(np.asarray(Image.fromarray(fitted).convert(mode))))
         return torch.from_numpy(np.stack(arrays))
 
 

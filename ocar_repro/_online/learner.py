@@ -148,7 +148,7 @@ class OnlineLearner:
             if needed > outputs:
                 resize_head(trainer.model.head, needed, [self._model] if self._model else [])
                 grow_method(trainer.learner, needed)
-            self._learn(trainer, trainer.encoder(inputs) if trainer.encoder else inputs, targets)
+            self._learn(trainer, self._encoded(inputs), targets)
 
     def _build(self, shape: tuple[int, ...], dtype: torch.dtype, outputs: int) -> Setup:
         outputs = 1 if self._model else outputs  # the user's head is taken as it is

@@ -21,14 +21,18 @@ from .learner import OnlineLearner
 
 # %% ../../nbs/9_source/5_online/06_predictions.ipynb #4cf65aef
 def _rows(learner: OnlineLearner, x: Tensor) -> list[list[Any]]:
-    predictions = learner.predict(x).tolist()
+    method = learner._learnt().learner
     if learner._likelihood == "gaussian":
-        return [row if isinstance(row, list) else [row] for row in predictions]
-    if not isinstance(learner._learnt().learner, Replay):
-        return [[label, ""] for label in predictions]
-    columns = {label: column for column, label in enumerate(learner.classes)}
-    pairs = zip(predictions, learner.predict_proba(x), strict=True)
-    return [[label, f"{row[columns[label]]:.4f}"] for label, row in pairs]
+        return [row if isinstance(row, list) else [row] for row in learner.predict(x).tolist()]
+    if not isinstance(method, Replay):
+        return [[label, ""] for label in learner.predict(x).tolist()]
+    logits, classes = learner._apply(learner._scores, x).cpu(), learner.classes
+    if method._predicts_best_score():
+        columns = logits.argmax(1).tolist()
+    else:
+        columns = [classes.index(label) for label in learner.predict(x).tolist()]
+    pairs = zip(columns, logits.softmax(1), strict=True)
+    return [[classes[column], f"{row[column]:.4f}"] for column, row in pairs]
 
 
 def _image_batches(

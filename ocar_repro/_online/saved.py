@@ -21,7 +21,7 @@ from .._parts.networks import Classifier
 from .._run.config import Config, configure, known_settings
 from .._run.named_network import NamedNetwork, expected_by, find_network
 from .._run.own_method import find_method
-from .._run.records import read_checkpoint, read_result, require_format
+from .._run.records import as_checkpoint, read_result, require_format
 
 # %% ../../nbs/9_source/5_online/03_saved.ipynb #bee29e9a
 LEARNER_FORMAT = 1
@@ -34,12 +34,11 @@ def read_saved(path: Path) -> dict[str, Any]:
     if not file.is_file():
         raise FileNotFoundError(f"there is no {file}: name a saved learner or a run's folder")
     if "progress" in (contents := load_tensors(file)):
-        return _from_checkpoint(file)
+        return _from_checkpoint(as_checkpoint(file, contents), file)
     return require_format(file, contents, LEARNER_FORMAT, _FIELDS)
 
 
-def _from_checkpoint(file: Path) -> dict[str, Any]:
-    checkpoint = read_checkpoint(file)
+def _from_checkpoint(checkpoint: dict[str, Any], file: Path) -> dict[str, Any]:
     config, state = checkpoint["config"], checkpoint["learner"]
     blueprint = checkpoint.get("blueprint") or _earlier_blueprint(checkpoint, file)
     names = blueprint["classes"]

@@ -14,7 +14,7 @@ from matplotlib.figure import Figure
 
 from .summary import Record, Row, Table, grouped
 from .._run.config import TASK_KNOWLEDGE
-from .._run.extras import USUAL_EXTRAS
+from .._run.extras import with_usual_values
 from ..plots import method_color
 
 # %% ../../nbs/9_source/6_report/04_ablation.ipynb #2f972dec
@@ -32,7 +32,7 @@ class Ablation:
 
 
 def _config(record: Record) -> Record:
-    return {"network": "ours", **USUAL_EXTRAS, **record["config"]}
+    return with_usual_values(record["config"])
 
 
 def _rest(record: Record, key: str) -> Record:

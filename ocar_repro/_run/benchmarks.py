@@ -5,7 +5,7 @@ __all__ = ['Tuned', 'BENCHMARKS', 'Protocol', 'Benchmark']
 
 # %% ../../nbs/9_source/4_run/01_benchmarks.ipynb #a59fadd8
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Annotated, Any, Literal
 
@@ -114,6 +114,13 @@ def _rates(benchmark: str) -> Tuned:
     return _with_plus({method: {"lr": rates[column]} for method, rates in _RATES.items()})
 
 # %% ../../nbs/9_source/4_run/01_benchmarks.ipynb #9e3ec1d6
+_OWN_FILES = Benchmark(
+    load=load_folder,
+    network=network_for,
+    views=_own_views,
+    protocol=Protocol(tasks=5, short_batch="learn"),
+    classes_per_task=2,
+)
 BENCHMARKS = {
     "cifar100": Benchmark(
         load=load_cifar100,
@@ -159,25 +166,7 @@ BENCHMARKS = {
         protocol=Protocol(tasks=5, memory_size=100, validation=0.2, short_batch="learn"),
         tuned=_rates("digits"),
     ),
-    "folder": Benchmark(
-        load=load_folder,
-        network=network_for,
-        views=_own_views,
-        protocol=Protocol(tasks=5, short_batch="learn"),
-        classes_per_task=2,
-    ),
-    "csv": Benchmark(
-        load=load_table,
-        network=network_for,
-        views=_own_views,
-        protocol=Protocol(tasks=5, short_batch="learn"),
-        classes_per_task=2,
-    ),
-    "tensors": Benchmark(
-        load=load_samples,
-        network=network_for,
-        views=partial(_own_views, augment=False),
-        protocol=Protocol(tasks=5, short_batch="learn"),
-        classes_per_task=2,
-    ),
+    "folder": _OWN_FILES,
+    "csv": replace(_OWN_FILES, load=load_table),
+    "tensors": replace(_OWN_FILES, load=load_samples, views=partial(_own_views, augment=False)),
 }

@@ -77,7 +77,7 @@ class Experiment:
         self.train = self.dataset.train_images, dataset.train_labels
         self.test = self.dataset.test_images, dataset.test_labels
         self.listeners: list[Callable[[dict[str, Any]], object]] = []  # told of each evaluation
-        self._tested: tuple[int, Tensor] | None = None  # the latest hits, and at which batch
+        self._test_hits: Tensor | None = None  # of the latest test
         self.tested, self.may_wait = tested, device.type != "cuda"
         self.is_mixed = "mixed_tasks" in self.config.options
         self.is_offline = getattr(self.learner, "scored_at_end_only", False)
@@ -178,8 +178,8 @@ class Experiment:
         self.settle()  # a learner that diverged is not scored
         if not self.tested:
             return [math.nan] * len(sets)
-        self._tested = self.progress.batches, self._hits(*self.test, sets)
-        accuracies = _percents(self._tested[1], sets)
+        self._test_hits = self._hits(*self.test, sets)
+        accuracies = _percents(self._test_hits, sets)
         self._tell("test", self.progress.batches, task, accuracies)
         return accuracies
 
@@ -191,9 +191,9 @@ class Experiment:
     def class_accuracy(self) -> dict[str, float]:
         "The test accuracy of each class of the finished stream."
         sets = [task.test for task in self.tasks]
-        if not self._tested or self._tested[0] != self.progress.batches:  # as after a resume
-            self._tested = self.progress.batches, self._hits(*self.test, sets)
-        hits, groups = self._tested[1].cpu(), rows_of_each(self.test[1][torch.cat(sets)])
+        if self._test_hits is None:  # as after a resume
+            self._test_hits = self._hits(*self.test, sets)
+        hits, groups = self._test_hits.cpu(), rows_of_each(self.test[1][torch.cat(sets)])
         return {
             name: round(100 * int(hits[rows].sum()) / len(rows), 4)
             for name, rows in zip(self.dataset.classes, groups, strict=False)
@@ -231,7 +231,7 @@ class Experiment:
 
     def restore(self, learner: dict[str, Any], progress: dict[str, Any]) -> None:
         self.learner.load_state_dict(learner)
-        self.progress, self._validated, self._tested = Progress(**progress), None, None
+        self.progress, self._validated, self._test_hits = Progress(**progress), None, None
 
     def release(self) -> None:
         "Free the graphs now, and not whenever the collector comes by."

@@ -16,6 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .._parts.augment import Views
+from .._parts.networks import use_channels_last
 from .own_method import find_method
 
 # %% ../../nbs/9_source/4_run/14_named_network.ipynb #9ff96be7
@@ -48,9 +49,7 @@ def _from_timm(name: str, pretrained: bool, classes: int) -> nn.Module:
         nearest = " or ".join(difflib.get_close_matches(name, timm.list_pretrained()))
         hint = f" Did you mean {nearest}?" if nearest else ""
         raise ValueError(f"timm has no model {name!r}.{hint}") from error
-    for weight in network.parameters():
-        if weight.ndim == 4:  # the faster layout for convolutions
-            weight.data = weight.data.to(memory_format=torch.channels_last)
+    use_channels_last(network)
     return network
 
 

@@ -2,7 +2,7 @@
 
 # %% auto #0
 __all__ = ['RESULT_FORMAT', 'CHECKPOINT_FORMAT', 'METRICS', 'ForeignFile', 'require_format', 'read_result', 'read_curve',
-           'load_runs', 'Unreadable', 'read_checkpoint', 'RunFolder']
+           'load_runs', 'as_checkpoint', 'RunFolder']
 
 # %% ../../nbs/9_source/4_run/06_records.ipynb #592d5f7d
 import gzip
@@ -21,7 +21,7 @@ from filelock import FileLock, Timeout
 
 from .._files import load_tensors, remove_drafts, replacing, save_json, save_tensors
 from .._parts.metrics import transfer
-from .extras import USUAL_EXTRAS
+from .extras import with_usual_values
 
 # %% ../../nbs/9_source/4_run/06_records.ipynb #576db9c5
 RESULT_FORMAT = 1
@@ -102,16 +102,8 @@ def _upgraded(checkpoint: dict[str, Any]) -> dict[str, Any]:
     return checkpoint
 
 
-class Unreadable(ValueError):
-    pass
-
-
-def read_checkpoint(path: Path) -> dict[str, Any]:
-    "The contents of a `checkpoint.pt`, in the present format."
-    try:
-        contents = load_tensors(path)
-    except ValueError as error:
-        raise Unreadable(error) from error
+def as_checkpoint(path: Path, contents: object) -> dict[str, Any]:
+    "The `contents` of the `checkpoint.pt` at `path`, checked and in the present format."
     fields = ["config", "data", "learner", "progress"]
     return _upgraded(require_format(path, contents, CHECKPOINT_FORMAT, fields))
 
@@ -145,7 +137,7 @@ class RunFolder:
     def _ours(self, stored: dict[str, Any]) -> dict[str, Any]:
         ours, theirs = self.identity["config"], stored["config"]
         # A setting that a later version adds must not make earlier runs foreign.
-        ours, theirs = ({"network": "ours"} | USUAL_EXTRAS | config for config in (ours, theirs))
+        ours, theirs = with_usual_values(ours), with_usual_values(theirs)
         reasons = [
             f"{key} is {theirs[key]}, not {value}"
             for key, value in ours.items()
@@ -168,9 +160,10 @@ class RunFolder:
         if not path.exists():
             return None
         try:
-            contents = read_checkpoint(path)
-        except Unreadable as error:
+            contents = load_tensors(path)
+        except ValueError as error:
             raise ValueError(f"{error}. Restore it, or move it away to start again") from error
+        contents = as_checkpoint(path, contents)
         # A run that failed on its first batch has nothing to protect.
         return None if contents["progress"].get("batches") == 0 else self._ours(contents)
 
