@@ -24,6 +24,7 @@ _PALETTE = sns.color_palette("colorblind").as_hex()
 _COLORS = dict(
     zip(["ocar", "er", "ocar-ace", "er-ace"], [_PALETTE[i] for i in (0, 1, 2, 4)], strict=True)
 ) | {"ocar-plus": "#a50f45", "er-plus": "#333333", "ocar-auto": "#117733", "ranpac": "#332288"}
+_COLORS |= {"ocar-max": "#6a3d9a", "er-max": "#8c6d31"}
 _STYLE: dict[Any, Any] = {
     **sns.axes_style("ticks"),
     "axes.prop_cycle": cycler(color=_PALETTE),

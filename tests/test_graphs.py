@@ -27,6 +27,8 @@ OFTEN = {
     "gdumb": {"epochs": 2, "fit_batch_size": 4},
     "derpp": {"logit_weight": 1},
     "er-plus": {"refit_every": 2},
+    "er-max": {"refit_every": 2},
+    "ocar-max": {"refresh_every": 2, "refit_every": 2},
     "ocar": {"refresh_every": 2, "damping_growth": 1e-4},
     "ocar-auto": {"refresh_every": 2},
     "ocar-ace": {"refresh_every": 2},

@@ -26,18 +26,32 @@ class KernelHead:
 
     def fit(self, features: Tensor, labels: Tensor, classes: int) -> None:
         "`labels` are on the host."
-        rooted, targets = _rooted(features), F.one_hot(labels, classes)
-        self.centre = rooted.mean(0)
-        self.anchors = F.normalize(rooted - self.centre)
-        sizes = targets.sum(0)
-        relative = sizes[labels] / sizes[sizes > 0].float().mean()
-        gram = self._kernel(self.anchors)
-        gram.diagonal().add_(upload(relative, gram.device).to(gram), alpha=self.ridge)
-        factor, _ = torch.linalg.cholesky_ex(gram)  # unchecked, so as not to wait for the device
-        self.coefficients = torch.cholesky_solve(upload(targets, gram.device).to(gram), factor)
+        self._set_anchors(features)
+        one_hot = upload(F.one_hot(labels, classes), features.device).to(features)
+        self.coefficients = self._solve(self._relative_sizes(labels), self.ridge, one_hot)
 
     def __call__(self, features: Tensor) -> Tensor:
-        return self._kernel(F.normalize(_rooted(features) - self.centre)) @ self.coefficients
+        return self._similarities(features) @ self.coefficients
+
+    def _set_anchors(self, features: Tensor) -> None:
+        rooted = _rooted(features)
+        self.centre = rooted.mean(0)
+        self.anchors = F.normalize(rooted - self.centre)
+
+    def _relative_sizes(self, labels: Tensor) -> Tensor:
+        sizes = labels.bincount()
+        relative = sizes[labels] / sizes[sizes > 0].float().mean()
+        uploaded: Tensor = upload(relative, self.anchors.device)
+        return uploaded.to(self.anchors)
+
+    def _solve(self, diagonal: Tensor, ridge: float, targets: Tensor) -> Tensor:
+        gram = self._kernel(self.anchors)
+        gram.diagonal().add_(diagonal, alpha=ridge)
+        factor, _ = torch.linalg.cholesky_ex(gram)  # unchecked, so as not to wait for the device
+        return torch.cholesky_solve(targets, factor)
+
+    def _similarities(self, features: Tensor) -> Tensor:
+        return self._kernel(F.normalize(_rooted(features) - self.centre))
 
     def _kernel(self, directions: Tensor) -> Tensor:
         return (directions @ self.anchors.T).sub_(1).mul_(self.sharpness).exp_()

@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['Fisher', 'Ridge', 'Projections', 'IN_THE_PAPER', 'METHODS', 'iid', 'er', 'er_ace', 'derpp', 'er_lwf', 'agem', 'mir',
            'rar', 'gdumb', 'scr', 'ocm', 'onpro', 'lpr', 'ocar', 'ocar_ace', 'ocar_derpp', 'er_plus', 'ocar_plus',
-           'ocar_auto', 'ranpac']
+           'ocar_auto', 'er_max', 'ocar_max', 'ranpac']
 
 # %% ../../nbs/2_methods/20_methods.ipynb #fa2634c9
 from collections.abc import Callable
@@ -20,6 +20,7 @@ from .gdumb import GDumb
 from .losses import ace_loss
 from .lpr import Lpr
 from .lwf import TeacherLoss
+from .max import TaughtReplay
 from .mir import InterferedReplay
 from .ocar import Ocar
 from .ocm import Ocm
@@ -268,6 +269,47 @@ def ocar_auto(
     return AutoReplay(setup, lr, curvature, balance, look_back)
 
 
+def er_max(
+    setup: Setup,
+    *,
+    lr: Positive = 0.059873,
+    average_rate: Rate = 0.025,
+    refit_every: Count = 20,
+    sharpness: Positive = 0.7,
+    ridge: Ridge = 1.0,
+    mirror: bool = True,
+    distill_weight: NonNegative = 2.0,
+    balance: Share = 1.0,
+    gentle_crops: bool = True,
+) -> Replay:
+    "ER with the additions of ocar-max, as its control."
+    predictor = average_rate, refit_every, sharpness, ridge, mirror
+    return TaughtReplay(setup, lr, None, *predictor, distill_weight, balance, gentle_crops)
+
+
+def ocar_max(
+    setup: Setup,
+    *,
+    lr: Positive = 0.01,
+    damping: Positive = 0.003,
+    ema: Rate = 0.002,
+    trust: Positive = 5e-3,
+    refresh_every: Count = 10,
+    average_rate: Rate = 0.025,
+    refit_every: Count = 20,
+    sharpness: Positive = 0.7,
+    ridge: Ridge = 1.0,
+    mirror: bool = True,
+    distill_weight: NonNegative = 2.0,
+    balance: Share = 1.0,
+    gentle_crops: bool = True,
+) -> Replay:
+    "Longer steps, a teacher, and a classifier that remembers the whole stream."
+    curvature = PacedOcar(setup, lr, damping, ema, trust, refresh_every)
+    predictor = average_rate, refit_every, sharpness, ridge, mirror
+    return TaughtReplay(setup, lr, curvature, *predictor, distill_weight, balance, gentle_crops)
+
+
 Projections = Annotated[int, Field(ge=1, le=16_384)]
 
 
@@ -285,4 +327,4 @@ def _by_name(*methods: Callable[..., Replay]) -> dict[str, Callable[..., Replay]
 
 IN_THE_PAPER = _by_name(iid, er, gdumb, agem, er_lwf, mir, rar, derpp, er_ace, scr, onpro, ocm, lpr)
 IN_THE_PAPER |= _by_name(ocar, ocar_derpp, ocar_ace)
-METHODS = IN_THE_PAPER | _by_name(er_plus, ocar_plus, ocar_auto, ranpac)
+METHODS = IN_THE_PAPER | _by_name(er_plus, ocar_plus, ocar_auto, er_max, ocar_max, ranpac)

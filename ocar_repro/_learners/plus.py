@@ -4,6 +4,8 @@
 __all__ = ['AveragedReplay']
 
 # %% ../../nbs/2_methods/17_plus.ipynb #3837fa29
+from typing import ClassVar
+
 import torch
 from torch import Tensor
 
@@ -21,7 +23,7 @@ _MOST_ANCHORS = 4096  # the solve is cubic, so a larger memory is sampled
 class AveragedReplay(Replay):
     "Replay that learns from its averaged weights, and predicts with them and a fitted head."
 
-    saved = ("average", "frozen", "head", "since_growth", "fits")
+    saved: ClassVar[tuple[str, ...]] = ("average", "frozen", "head", "since_growth", "fits")
 
     def __init__(
         self,
@@ -63,14 +65,17 @@ class AveragedReplay(Replay):
 
     def _fit(self) -> None:
         self.frozen.load_state_dict(self.average.state_dict())
+        if len(self.setup.memory):
+            self._fit_head()
+        self.fits += 1
+
+    def _fit_head(self) -> None:
         slots = self.setup.memory.filled()
         if len(slots) > _MOST_ANCHORS:
             order = torch.randperm(len(slots), generator=self.setup.generator("anchors"))
             slots = slots[order[:_MOST_ANCHORS]]
-        if len(slots):
-            images, rows = self.setup.memory.read(slots)
-            self.head.fit(self._features(images), rows, self.classes_seen())
-        self.fits += 1
+        images, rows = self.setup.memory.read(slots)
+        self.head.fit(self._features(images), rows, self.classes_seen())
 
     def _features(self, images: Tensor) -> Tensor:
         return self.evaluate_network(self.frozen.features, images)
@@ -82,6 +87,9 @@ class AveragedReplay(Replay):
         features = self._features(images)
         if self.mirror and images.ndim == 4:
             features = (features + self._features(images.flip(2))) / 2
+        return self.classify(features)
+
+    def classify(self, features: Tensor) -> Tensor:
         if not len(self.head.anchors):  # without a memory
             logits: Tensor = self.frozen.head(features)
             return logits

@@ -34,16 +34,21 @@ def _torch_layer(unit: ConvNorm) -> Layer:
     return lambda x, skip: unit.finish(F.conv2d(x, weight, bias, conv.stride, conv.padding), skip)
 
 
-def _rebuild(network: SlimResNet, make: Callable[[ConvNorm], Layer]) -> Callable[[Tensor], Tensor]:
-    "The network's convolutions, with each unit replaced by `make(unit)`."
+def _rebuild(
+    network: SlimResNet,
+    make: Callable[[ConvNorm], Layer],
+    as_images: Callable[[Tensor], Tensor] = lambda x: x,
+) -> Callable[[Tensor], Tensor]:
+    "The network, with each unit replaced by `make(unit)`, whose layout `as_images` undoes."
     layers = {unit: make(unit) for unit in network.modules() if isinstance(unit, ConvNorm)}
 
     def forward(x: Tensor) -> Tensor:
-        x = layers[network.stem](x, None)
-        for block in network.blocks:
+        x, means = layers[network.stem](x, None), []
+        for index, block in enumerate(network.blocks):
             skip = layers[block.shortcut](x, None) if block.shortcut else x
             x = layers[block.second](layers[block.first](x, None), skip)
-        return x
+            means += [as_images(x).mean((2, 3))] if index in network.tapped else []
+        return torch.cat([*means, network.pool(as_images(x))], 1)
 
     return forward
 
@@ -87,8 +92,7 @@ def extract_features(
             return _in_chunks(network, images.split(chunk), view, half)
     if backend(network, images) == "winograd" and not half:
         return _features_in_lanes(network, images, view)
-    forward = _rebuild(network, _torch_layer)
-    return _in_chunks(lambda x: network.pool(forward(x)), images.split(chunk), view, half)
+    return _in_chunks(_rebuild(network, _torch_layer), images.split(chunk), view, half)
 
 
 def _in_chunks(
@@ -110,12 +114,15 @@ def _features_in_lanes(
     library = kernel()
     assert library is not None
     lanes, layer = library.lanes(), partial(lane_convolution, library)
-    forward = _rebuild(network, lambda unit: layer(*_fold(unit), unit.conv.stride[0], unit.relu))
+    forward = _rebuild(
+        network,
+        lambda unit: layer(*_fold(unit), unit.conv.stride[0], unit.relu),
+        as_images=lambda y: y.movedim(-1, 1).flatten(0, 1).permute(0, 3, 1, 2),
+    )
 
     def in_lanes(x: Tensor) -> Tensor:
         filled = F.pad(x.permute(0, 2, 3, 1), (0, 0, 0, 0, 0, 0, 0, -len(x) % lanes))
-        y = forward(filled.unflatten(0, (-1, lanes)).movedim(1, -1).contiguous())
-        return network.pool(y.movedim(-1, 1).flatten(0, 1).permute(0, 3, 1, 2))[: len(x)]
+        return forward(filled.unflatten(0, (-1, lanes)).movedim(1, -1).contiguous())[: len(x)]
 
     threads, features = torch.get_num_threads(), list[Tensor]()
     with ThreadPoolExecutor(threads) as pool:  # the kernel releases the GIL

@@ -68,7 +68,7 @@ def mid_stream(
         kernels=kernels,
     )
     learner._rows = {label: label for label in range(classes)}
-    learner.setup.memory.offer(*noise(4000, classes, device), classes)
+    learner.store_batch(*noise(4000, classes, device))
     if isinstance(learner.preconditioner, Ocar):
         count = learner.preconditioner.count
         count.classes, count.since_growth = classes, 1000

@@ -105,13 +105,13 @@ _RATES = {
 }
 
 
-def _with_plus(tuned: Tuned) -> Tuned:
-    return {**tuned, "er-plus": tuned["er"], "ocar-plus": tuned["ocar"]}
+def _with_ours(tuned: Tuned) -> Tuned:
+    return {**tuned, "er-plus": tuned["er"], "er-max": tuned["er"], "ocar-plus": tuned["ocar"]}
 
 
 def _rates(benchmark: str) -> Tuned:
     column = _SMALL.index(benchmark)
-    return _with_plus({method: {"lr": rates[column]} for method, rates in _RATES.items()})
+    return _with_ours({method: {"lr": rates[column]} for method, rates in _RATES.items()})
 
 # %% ../../nbs/9_source/4_run/01_benchmarks.ipynb #9e3ec1d6
 _OWN_FILES = Benchmark(
@@ -135,7 +135,7 @@ BENCHMARKS = {
         # The reference code uses CIFAR-10's mean and deviation here.
         views=_fixed_views([0.4914, 0.4822, 0.4465], [0.2023, 0.1994, 0.2010], 8, True),
         protocol=Protocol(passes=9, memory_size=4000),
-        tuned=_with_plus(_TINYIMAGENET),
+        tuned=_with_ours(_TINYIMAGENET),
         classes_per_task=10,
     ),
     "clear": Benchmark(
