@@ -1,4 +1,4 @@
-"""Time a CIFAR-100 task of `ocar-plus` against ER and OCAR, with a full memory.
+"""Time a CIFAR-100 task of `ocar-plus` and `ocar-max` against ER and OCAR, with a full memory.
 
 The methods take turns, a batch at a time, for three rounds of twenty batches. Classes appear at
 the start of round 0, so it holds the extra fits and renewals of a task's start. The later rounds
@@ -14,7 +14,7 @@ import torch
 
 from ocar_repro._run import bench, machine
 
-METHODS, ROUNDS, BATCHES = ("er", "ocar", "ocar-plus"), 3, 20
+METHODS, ROUNDS, BATCHES = ("er", "ocar", "ocar-plus", "ocar-max"), 3, 20
 
 
 def race(device: torch.device) -> list[dict[str, object]]:
