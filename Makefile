@@ -10,7 +10,10 @@ ONE_THREAD := OMP_NUM_THREADS=1 MKL_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1
 INSTALL := $(BIN)/python -m pip install -q --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo gpu test pytest notebooks check-exports lint export outputs docs quarto lab
+PRETEND := $(BIN)/python tools/pretend_gpu.py
+LIVE_RUN := nbs/1_book/10_split_cifar100.ipynb
+
+.PHONY: demo gpu pretend-gpu first-gpu-run test pytest notebooks check-exports lint export outputs docs quarto lab
 
 demo: .venv/installed
 	$(BIN)/ocar demo --out runs/demo
@@ -19,10 +22,19 @@ demo: .venv/installed
 gpu: $(if $(GPU_PYTHON),,.venv/installed-dev)
 	PYTHONPATH="$(CURDIR)$${PYTHONPATH:+:$$PYTHONPATH}" $(or $(GPU_PYTHON),$(BIN)/python) tools/gpu.py --minutes $(MINUTES)
 
+# Every test and notebook, on a CUDA device that is only pretended.
+pretend-gpu: .venv/installed-dev
+	$(PRETEND) $(MAKE) --no-print-directory --keep-going pytest notebooks
+
+# The part of that which a first use of a GPU meets. With PRETEND_NEEDED set, it may not be skipped.
+first-gpu-run: .venv/installed-dev
+	$(ONE_THREAD) $(PRETEND) $(if $(PRETEND_NEEDED),,--if-possible) sh -c \
+		'$(BIN)/pytest -q tests/test_cuda.py && $(BIN)/python tools/run_notebooks.py $(LIVE_RUN)'
+
 # The stages that use one core go first, so that those that use every core can fill the end.
 test: quarto
 	$(MAKE) --no-print-directory --keep-going --jobs 2 $(if $(filter output-sync,$(.FEATURES)),--output-sync) \
-		--assume-old=quarto docs lint check-exports pytest notebooks
+		--assume-old=quarto docs first-gpu-run lint check-exports pytest notebooks
 
 pytest: .venv/installed-dev
 	$(ONE_THREAD) $(BIN)/pytest -q --numprocesses logical --maxprocesses 8 --dist worksteal --durations 5

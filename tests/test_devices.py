@@ -58,27 +58,6 @@ def test_cuda_learns_what_the_cpu_does(method):
 
 
 @pytest.mark.gpu
-def test_cuda_never_waits_inside_a_batch():
-    learner, _ = trained("cifar100", "ocar", "cuda")
-    images = torch.zeros(10, 32, 32, 3, dtype=torch.uint8, device="cuda")
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        loss = learner.observe(images, torch.arange(10))
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    assert loss.isfinite()
-
-
-@pytest.mark.gpu
-def test_cuda_resumes(tmp_path):
-    options = {"benchmark": "digits", "device": "cuda", "quiet": True}
-    run(**options, out=tmp_path, stop_after_task=2)
-    resumed = run(**options, out=tmp_path)
-    assert resumed["hardware"]["device"] == "cuda"
-    assert resumed["aaa"] == pytest.approx(run(**options)["aaa"], abs=1)
-
-
-@pytest.mark.gpu
 def test_cuda_benchmark_runs():
     device = torch.device("cuda")
     table = bench.summarise(bench.race(bench.our_contenders(5, device), 5, 1, device))

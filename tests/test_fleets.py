@@ -6,6 +6,7 @@ import math
 import os
 import signal
 import sys
+import time
 
 import pytest
 import torch
@@ -75,6 +76,18 @@ def test_on_a_gpu_a_fleet_gives_what_each_run_gives_alone(tmp_path):
     both = (requests(tmp_path / n, torch.device("cuda"), True, data=data) for n in "ab")
     results = assert_fleet_equals_alone(*both)
     assert all(result["engine"]["graphs"] for result in results.values())
+
+
+@pytest.mark.gpu
+def test_on_a_gpu_a_fleet_s_solves_leave_each_other_alone(tmp_path):
+    """The runs share one cuSOLVER handle. With one seed, a mixed-up solve would look right."""
+    members = [(method, seed) for seed in range(4) for method in ("ocar", "ocar-max")]
+    both = [requests(tmp_path / n, torch.device("cuda"), True, members) for n in "ab"]
+    for request in (*both[0], *both[1]):
+        values = request.config.hyperparameters
+        values |= {key: 1 for key in ("refresh_every", "refit_every") if key in values}
+    results = assert_fleet_equals_alone(*both)
+    assert not any(result["engine"]["failed_factorisations"] for result in results.values())
 
 
 @pytest.mark.gpu
@@ -197,7 +210,7 @@ def test_the_fleet_s_benchmark_times_every_run(monkeypatch):
     stand_in = bench.mid_stream("gdumb", 2, CPU)  # it only stores
     stand_in.class_scores = lambda images: torch.zeros(len(images), 2)
     monkeypatch.setattr(bench, "mid_stream", lambda *_: stand_in)
-    monkeypatch.setattr(bench, "_now", lambda _: stand_in.batches_seen())  # a batch takes 1 s
+    monkeypatch.setattr(bench, "now", lambda _: stand_in.batches_seen())  # a batch takes 1 s
     timings = bench.race_fleet(2, 1, CPU, 3, graphs=False)
     assert [(row["runs"], row["seconds"]) for row in timings] == [(1, 1), (3, 1)]
     assert list(bench.gains(timings).values()) == [1]
@@ -226,6 +239,54 @@ def test_make_gpu_stops_in_time_resumes_and_leaves_records(make_gpu, tmp_path, m
     runs = load_runs(tmp_path / "results")
     assert runs["config.fisher"].tolist()[1] == "exact" and set(runs["eval"]) == {"every"}
     assert len(plots.plot_stability_gap(runs).lines) >= 2
+
+
+SUITE = """import pytest
+@pytest.mark.gpu
+def test_graph(): open("calls", "a").write("."); {graph}
+@pytest.mark.gpu
+def test_fleet(): {fleet}
+"""
+
+
+@pytest.mark.parametrize(
+    ("graph", "fleet", "trusted"),
+    [
+        ("pass", "pass", [True, True]),
+        ("pass", "raise KeyboardInterrupt", [True, False]),  # as at the deadline
+        ("pytest.skip()", "pytest.skip()", [False, False]),
+        ("pass", "pass\nimport absent", [False, False]),
+    ],
+)
+def test_make_gpu_trusts_only_what_passed(make_gpu, tmp_path, monkeypatch, graph, fleet, trusted):
+    monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
+    monkeypatch.delenv("PYTHONPATH", raising=False)
+    (tmp_path / "tests").mkdir()
+    (tmp_path / "tests/test_a.py").write_text(SUITE.format(graph=graph, fleet=fleet))
+    (tmp_path / "tests/test_b.py").write_text("import absent")
+
+    def test():
+        outcomes = make_gpu.run_tests(tmp_path, tmp_path, CPU, time.monotonic() + 1e4, tmp_path)
+        return [make_gpu.is_trusted(feature, outcomes) for feature in ("graph", "fleet")]
+
+    assert test() == trusted
+    if all(trusted):  # a pass is kept, but not across an edit or for another card
+        assert all(test()) and (tmp_path / "calls").read_text() == "."
+        (tmp_path / "tests/test_b.py").write_text("")
+        assert all(test()) and (tmp_path / "calls").read_text() == ".."
+        monkeypatch.setattr(make_gpu.machine, "hardware", lambda _: {"gpu": "another"})
+        assert all(test()) and (tmp_path / "calls").read_text() == "..."
+
+
+def test_a_sweep_takes_a_fleet_that_broke_the_device_one_run_at_a_time(tmp_path, capsys):
+    (tmp_path / "mine.py").write_text(
+        "from ocar_repro._gpu.fleet import DeviceFailure\n"
+        "def breaks(setup): raise DeviceFailure(DeviceFailure.SIGN)"
+    )
+    command = ["sweep", *SHORT, "--methods", f"er,{tmp_path}/mine.py:breaks", "--no-probe"]
+    assert main([*command, "--fleet", "2", "--jobs", "1", "--out", str(tmp_path / "runs")]) == 1
+    assert "1 of 2 runs failed:\n  mine.py:breaks seed 0: CUDA failed" in capsys.readouterr().err
+    assert load_runs(tmp_path / "runs")[["method", "engine.fleet"]].values.tolist() == [["er", 1]]
 
 
 def test_make_gpu_has_the_protocol_of_other_papers(make_gpu):

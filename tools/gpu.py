@@ -5,12 +5,15 @@ Whatever is finished is skipped, and a run that was stopped goes on from its che
 
 import argparse
 import gzip
+import hashlib
 import json
+import os
 import shutil
 import signal
 import subprocess
 import sys
 import time
+from collections import Counter
 from collections.abc import Iterator
 from importlib.util import find_spec
 from pathlib import Path
@@ -21,6 +24,7 @@ import torch
 
 from ocar_repro._commands import explain
 from ocar_repro._files import save_json
+from ocar_repro._gpu.fleet import DeviceFailure
 from ocar_repro._learners.methods import METHODS
 from ocar_repro._run import machine
 from ocar_repro._run.config import Config, configure
@@ -57,11 +61,11 @@ def config_of(row: Row, benchmark: str) -> Config:
     return configure(benchmark, seed=seed, eval="every", **VARIANTS.get(name, {"method": name}))
 
 
-def call(arguments: list[object], deadline: float) -> bool:
+def call(arguments: list[object], deadline: float, root: Path = ROOT) -> bool:
     """Run Python, interrupt it at the deadline, and say whether it succeeded."""
     if deadline <= time.monotonic():
         return False
-    with subprocess.Popen([sys.executable, *map(str, arguments)], cwd=ROOT) as process:
+    with subprocess.Popen([sys.executable, *map(str, arguments)], cwd=root) as process:
         try:
             return process.wait(deadline - time.monotonic()) == 0
         except subprocess.TimeoutExpired:
@@ -69,33 +73,57 @@ def call(arguments: list[object], deadline: float) -> bool:
             return False
 
 
-def run_tests(results: Path, runs: Path, device: torch.device, deadline: float) -> list[str]:
-    """Run the GPU tests that have not passed on this commit, and return those that fail."""
+def list_tests(root: Path) -> list[str]:
+    """The GPU tests. pytest imports each file that it is given, so it gets only theirs."""
+    files = [path for path in root.glob("tests/**/test_*.py") if b"mark.gpu" in path.read_bytes()]
+    command = [sys.executable, "-m", "pytest", "-q", "--collect-only", "-m", "gpu", *sorted(files)]
+    listing = subprocess.run(command, cwd=root, capture_output=True, text=True)
+    if listing.returncode:
+        print(listing.stdout, listing.stderr, flush=True)
+        return []
+    return [line for line in listing.stdout.splitlines() if line.partition("::")[0].endswith(".py")]
+
+
+def source_digest(root: Path) -> str:
+    files = sorted(path for top in ("ocar_repro", "tests") for path in (root / top).rglob("*.py"))
+    return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()[:12]
+
+
+def run_tests(
+    results: Path, runs: Path, device: torch.device, deadline: float, root: Path = ROOT
+) -> dict[str, str]:
+    """Run the GPU tests that have not passed with this code and card. Returns every outcome."""
     path, report = results / "tests.json", runs / "tests.xml"
     record = {"format": 1, "hardware": machine.hardware(device), "versions": machine.versions()}
+    record["source"] = source_digest(root)
     earlier = json.loads(path.read_bytes()) if path.exists() else {}
-    outcomes = earlier["outcomes"] if earlier.get("versions") == record["versions"] else {}
-    done = [f"--deselect={name}" for name, outcome in outcomes.items() if outcome == "passed"]
+    before = earlier["outcomes"] if record.items() <= earlier.items() else {}
+    # The report leaves out a test that was never reached, so we start from the list.
+    outcomes = {n: "passed" if before.get(n) == "passed" else "not run" for n in list_tests(root)}
     report.unlink(missing_ok=True)
-    call(["-m", "pytest", "-q", "-m", "gpu", f"--junitxml={report}", *done], deadline)
+    if due := [name for name, outcome in outcomes.items() if outcome != "passed"]:
+        call(["-m", "pytest", "-q", f"--junitxml={report}", *due], deadline, root)
     cases = ElementTree.parse(report).iterfind(".//testcase[@name]") if report.exists() else ()
     for case in cases:
         name = f"{case.get('classname', '').replace('.', '/')}.py::{case.get('name')}"
         kinds = [child.tag for child in case if child.tag in ("failure", "error", "skipped")]
         outcomes[name] = kinds[0] if kinds else "passed"
     save_json(record | {"outcomes": outcomes}, path)
-    return [name for name, outcome in outcomes.items() if outcome in ("failure", "error")]
+    return outcomes
+
+
+def is_trusted(feature: str, outcomes: dict[str, str]) -> bool:
+    """Whether there are tests with `feature` in their path or name, and all of them passed."""
+    return {outcome for name, outcome in outcomes.items() if feature in name} == {"passed"}
 
 
 def run_benchmarks(results: Path, graphs: bool, fleet: int, deadline: float) -> None:
     bench = ["-m", "ocar_repro", "bench", "--classes=100", "--rounds=3", f"--fleet={fleet}"]
     commands = {"bench": bench}
-    if (ROOT / ".git").exists():
-        commands["release"] = ["benchmarks/against_release.py"]
     if all(map(find_spec, ["avalanche", "nngeometry", "curvlinops"])):
         commands["peers"] = ["benchmarks/peers.py", "--classes=100"]
     for name, command in commands.items():
-        if not (out := results / f"{name}.json").exists():
+        if not (out := results / f"{name}{'' if graphs else '-eager'}.json").exists():
             call([*command, "--device=cuda", *["--graphs"] * graphs, f"--out={out}"], deadline)
 
 
@@ -150,23 +178,32 @@ def run_table(
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--minutes", type=float, default=8)
-    seconds = 60 * parser.parse_args().minutes
+    parser.add_argument("--fleet", type=int, choices=range(1, 33), default=FLEET, metavar="N")
+    options = parser.parse_args()
+    seconds = 60 * options.minutes
     if not torch.cuda.is_available():
         sys.exit("make gpu needs a CUDA device, and PyTorch finds none")
     started, device = time.monotonic(), torch.device("cuda")
     results, runs = ROOT / "results/gpu", ROOT / "runs/gpu"
     for folder in (results, runs):
         folder.mkdir(parents=True, exist_ok=True)
-    failures = run_tests(results, runs, device, started + 0.3 * seconds)
-    graphs = not any("graph" in name for name in failures)
-    fleet = FLEET if graphs and not any("fleet" in name for name in failures) else 1
-    print(f"{len(failures)} tests failed. Graphs: {graphs}. Runs at once: {fleet}.", flush=True)
+    outcomes = run_tests(results, runs, device, started + 0.3 * seconds)
+    graphs = is_trusted("graph", outcomes)
+    fleet = options.fleet if graphs and is_trusted("fleet", outcomes) else 1
+    print(f"Tests: {dict(Counter(outcomes.values()))}. Graphs: {graphs}. Runs at once: {fleet}.")
     run_benchmarks(results, graphs, fleet, started + 0.55 * seconds)
     with machine.computing(threads=1):
         deadline = started + seconds - SECONDS_TO_SAVE
-        failed = run_table(results, runs, device, graphs, fleet, deadline)
+        try:
+            failed = run_table(results, runs, device, graphs, fleet, deadline)
+        except DeviceFailure as error:
+            if fleet == 1:
+                raise
+            print(f"{error}. A new process now takes the runs one at a time.", flush=True)
+            left = f"--minutes={(deadline - time.monotonic()) / 60}"
+            os.execv(sys.executable, [sys.executable, __file__, left, "--fleet=1"])
     print("The records are in results/gpu. To see them: ocar report results/gpu --out runs/report")
-    return int(bool(failures or failed))
+    return int(bool(failed or not outcomes or {"failure", "error"} & set(outcomes.values())))
 
 
 if __name__ == "__main__":

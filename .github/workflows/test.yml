@@ -16,7 +16,9 @@ jobs:
       - uses: quarto-dev/quarto-actions/setup@v2
         with:
           version: "1.9.38"
-      - run: make test
+      - run: make test PRETEND_NEEDED=1
+        env:
+          PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu
   lowest:
     name: The lowest versions that settings.ini allows
     runs-on: ubuntu-latest

@@ -5,7 +5,6 @@ __all__ = ['KFAC']
 
 # %% ../../nbs/9_source/1_curvature/07_kfac.ipynb #2ba5c958
 from collections.abc import Mapping
-from contextlib import AbstractContextManager, nullcontext
 from copy import deepcopy
 from functools import cache, partial
 from typing import Any
@@ -20,6 +19,7 @@ from .gathering import gather
 from .outputs import logits_in, read_predictions
 from .tracing import Tracer
 from .._gpu.host import on_host
+from .._gpu.precision import full_precision
 
 # %% ../../nbs/9_source/1_curvature/07_kfac.ipynb #a5f1d06a
 _STATE_FORMAT = 1
@@ -91,7 +91,7 @@ class KFAC:
         checks.require_calls(self._tracer, logits, calls, blocks)
         checks.check_likelihood(logits, calls, self.likelihood, class_axis is None)
         checks.check_sizes(blocks, self.max_factor_size)
-        with torch.no_grad(), _full_precision(logits.device), unnoticed_by(self._tracer.wrappers):
+        with torch.no_grad(), full_precision(logits.device), unnoticed_by(self._tracer.wrappers):
             fisher, padding = read_predictions(self._model, logits, weights, calls, self.likelihood)
             if exact and not all(call.is_logits for call in calls):
                 checks.check_passes(fisher.diagonal.shape[1])
@@ -125,7 +125,7 @@ class KFAC:
         rates = cache(lambda dtype, device: on_host(partial(self._rates, dtype), device))
         for name, block in blocks.items():
             device = block.parameters[0].device
-            with _full_precision(device):
+            with full_precision(device):
                 if sums := self._pending.pop(name, None):
                     old, (kept, root) = self._curvature.get(name), rates(sums.G.dtype, device)
                     self._curvature[name] = renewed(old, sums, kept, root, self._failures)
@@ -214,10 +214,3 @@ class KFAC:
 # %% ../../nbs/9_source/1_curvature/07_kfac.ipynb #0405d2e7
 def _plain(sums: Sums) -> dict[str, Any]:
     return deepcopy(vars(sums)) | {"rows": int(sums.rows), "samples": int(sums.samples)}
-
-
-def _full_precision(device: torch.device) -> AbstractContextManager[Any]:
-    known = torch.amp.autocast_mode.is_autocast_available(device.type)
-    if known and torch.is_autocast_enabled(device.type):
-        return torch.autocast(device.type, enabled=False)
-    return nullcontext()

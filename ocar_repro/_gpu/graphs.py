@@ -7,6 +7,7 @@ __all__ = ['Replayer', 'CudaCapture', 'capture_on', 'Graphs']
 import gc
 from collections import Counter, deque
 from collections.abc import Callable, Hashable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Any
@@ -66,14 +67,22 @@ class CudaCapture:
 
     def __call__(self, step: Callable[[], Tensor]) -> Replayer:
         graph, collects = torch.cuda.CUDAGraph(), gc.isenabled()
-        graph.capture_begin(pool=self.graphs[0].pool() if self.graphs else None)
+        if not self.graphs:
+            torch.cuda.empty_cache()
+        pool = self.graphs[0].pool() if self.graphs else None
+        graph.capture_begin(pool=pool, capture_error_mode="thread_local")
         gc.disable()  # collecting another run's graph is not allowed during a capture
         try:
             output = step()
+        except BaseException:
+            with suppress(RuntimeError):  # ending a spoilt capture fails too
+                graph.capture_end()
+            raise
+        else:
+            graph.capture_end()
         finally:
             if collects:
                 gc.enable()
-            graph.capture_end()
         self.graphs.append(graph)
 
         def replay() -> Tensor:
@@ -84,11 +93,13 @@ class CudaCapture:
 
     def release(self) -> None:
         "Free all the graphs. Freeing one can free the cuBLAS workspace that the others use."
-        if self.graphs:
-            torch.cuda.current_stream().synchronize()
-            while self.graphs:
-                self.graphs.pop().reset()
-            torch.cuda.empty_cache()
+        graphs, self.graphs = self.graphs, []
+        with suppress(RuntimeError):  # after a failure, whose own error says more
+            if graphs:
+                torch.cuda.current_stream().synchronize()
+                while graphs:
+                    graphs.pop().reset()
+                torch.cuda.empty_cache()
 
 
 def capture_on(device: torch.device) -> CudaCapture | None:
@@ -193,13 +204,11 @@ class Graphs:
     def _capture(self, step: Callable[[], Tensor]) -> Replayer:
         try:
             replay: Replayer = self.capture(step)
-        except torch.OutOfMemoryError:
-            raise
-        except RuntimeError as error:
-            cause = error.__context__ or error  # ending a spoilt capture fails too
-            if isinstance(cause, torch.OutOfMemoryError):
-                raise cause from None
-            reason = str(cause).partition("\n")[0]
+        except BaseException as error:
+            self.forget()  # the failed graph takes the others' workspace with it
+            if isinstance(error, torch.OutOfMemoryError) or not isinstance(error, RuntimeError):
+                raise
+            reason = str(error).partition("\n")[0]
             raise ValueError(
                 f"the step could not be captured ({reason}). Without --graphs the run goes on"
             ) from error

@@ -44,16 +44,17 @@ class RotationReplay(Replay):
 
     saved: ClassVar[tuple[str, ...]] = ("projection", "adam")
 
-    def __init__(self, setup: Setup, lr: float) -> None:
+    def __init__(self, setup: Setup, lr: float, capturable: bool = False) -> None:
         shape = setup.memory.images.shape
         if len(shape) != 4 or shape[1] != shape[2]:
             raise ValueError("ocm and onpro rotate their inputs, so they must be square images")
-        super().__init__(setup, lr)
+        super().__init__(setup, lr, capturable=capturable)
         width, device = setup.model.head.in_features, setup.memory.images.device
         self.projection = nn.Linear(width, min(128, width)).to(device)
         parameters = [*self.trained_parameters(), *self.projection.parameters()]
         options: dict[str, Any] = {"betas": (0.9, 0.99), "weight_decay": 1e-4}
-        self.adam = torch.optim.Adam(parameters, lr, **options, capturable=device.type == "cuda")
+        is_captured = device.type == "cuda" and self._replayer().capture is not None
+        self.adam = torch.optim.Adam(parameters, lr, **options, capturable=is_captured)
 
     def update_weights(self) -> None:
         self.adam.step()
@@ -97,12 +98,12 @@ class Ocm(RotationReplay):
     saved = (*RotationReplay.saved, "teacher", "teacher_classes")
 
     def __init__(self, setup: Setup, lr: float, teacher_every: int) -> None:
-        super().__init__(setup, lr)
+        super().__init__(setup, lr, capturable=True)
         self.student = nn.ModuleList([setup.model.features, setup.model.head, self.projection])
         self.past_model = past = copy_of(setup.model)
         self.teacher = nn.ModuleList([past.features, past.head, copy_of(self.projection)])
         self.teacher.requires_grad_(False)
-        self.teacher_every, self.teacher_classes, self.capturable = teacher_every, 0, True
+        self.teacher_every, self.teacher_classes = teacher_every, 0
 
     def observe(self, images: Tensor, labels: Tensor) -> Tensor:
         if self.batches_seen() % self.teacher_every == 0:

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .._gpu.host import upload
+from .._gpu.precision import home_of_float64
 from .replay import SCORE_TO_LOGIT, Replay, Setup
 
 # %% ../../nbs/2_methods/19_ranpac.ipynb #23ce1ca3
@@ -25,20 +26,21 @@ class ProjectedRidge(Replay):
         random = torch.randn(width, projections, generator=setup.generator("projection"))
         self.projection, self.ridge, self.samples = random.to(device), ridge, 0
         # In float32 a long stream's small terms would be lost beside the sum.
-        self.gram = torch.zeros(projections, projections, dtype=torch.float64, device=device)
+        home = home_of_float64(device)
+        self.gram = torch.zeros(projections, projections, dtype=torch.float64, device=home)
         self.sums = self.gram.new_zeros(projections, 0)
         self._solutions: dict[int, Tensor] = {}  # for the latest number of samples
 
     def _widened(self, images: Tensor) -> Tensor:
         features = self.evaluate_network(self.setup.model.features, images)
-        return (features.to(self.projection) @ self.projection).relu().double()
+        return (features.to(self.projection) @ self.projection).relu().to(self.gram.device).double()
 
     def trained_parameters(self) -> list[nn.Parameter]:
         return []
 
     def observe(self, images: Tensor, labels: Tensor) -> Tensor:
         # There is no loss, but a feature that is not finite must show.
-        return super().observe(images, labels) * self.gram.diagonal().sum()
+        return super().observe(images, labels).to(self.gram.device) * self.gram.diagonal().sum()
 
     def store_batch(self, images: Tensor, labels: Tensor) -> None:
         h, classes = self._widened(images), self.classes_seen()
@@ -54,4 +56,5 @@ class ProjectedRidge(Replay):
             damped.diagonal().add_(self.ridge * mean_square)
             factor = torch.linalg.cholesky(damped)
             self._solutions = {self.samples: torch.cholesky_solve(self.sums, factor)}
-        return SCORE_TO_LOGIT * (self._widened(images) @ self._solutions[self.samples]).float()
+        scores = (self._widened(images) @ self._solutions[self.samples]).float()
+        return SCORE_TO_LOGIT * scores.to(images.device)

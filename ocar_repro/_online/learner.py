@@ -6,8 +6,9 @@ __all__ = ['OnlineLearner']
 # %% ../../nbs/9_source/5_online/04_learner.ipynb #835cf4ac
 import math
 import os
+import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
@@ -20,7 +21,8 @@ from .._data.storage import in_parts
 from .._files import save_tensors
 from .._gpu.graphs import Graphs, capture_on
 from .._gpu.host import upload
-from .._gpu.streams import in_turn, new_stream
+from .._gpu.precision import full_precision
+from .._gpu.streams import in_turn, on_stream, own_stream
 from .._learners.growth import grow_method, require_growable, resize_head
 from .._learners.regression import NEWTON_RATE, REGRESSORS
 from .._learners.replay import Replay, Setup
@@ -35,7 +37,7 @@ from ocar_repro._online.saved import (
     saved_config,
     saved_form,
 )
-from .._parts.inference import extract_features
+from .._parts.tokens import require_tokens
 from .._run.config import TASK_KNOWLEDGE, Config, build_setup, configure
 from .._run.machine import choose_device
 from .._run.settings import choose, keywords
@@ -90,7 +92,7 @@ class OnlineLearner:
             self._require_method_for(self._likelihood)
 
     def _prepare(self, config: Config, model: object, device: Any, graphs: bool) -> None:
-        self._config, self._graphs = config, graphs
+        self._config = config
         self._model = model if isinstance(model, nn.Module) else None
         weights = list(model.parameters()) if isinstance(model, nn.Module) else []
         self._device = choose_device(device or (weights[0].device if weights else None))
@@ -99,7 +101,8 @@ class OnlineLearner:
         usual = config.extras.input_size or (expects or {}).get("size")
         resizes = bool(size) and config.benchmark == "tensors"
         self._read = Reader(floats, _embeds(self._model), size or usual, resizes)
-        self._stream = new_stream(self._device) if graphs else None
+        self._graphs = Graphs(self._device, capture_on(self._device) if graphs else None)
+        self._stream = _stream_for(self, self._graphs) if graphs else None
         self._labels, self._batches = Labels({}), 0
         self._trainer: Trainer | None = None
         self._likelihood = None
@@ -120,7 +123,7 @@ class OnlineLearner:
             x: A tensor, an array or a DataFrame, or a list of PIL images or of image files.
             y: A label for each sample, as whole numbers or names, or the targets of a regression.
         """
-        with in_turn(self._stream), torch.inference_mode(False), torch.enable_grad():
+        with self._working(), torch.enable_grad():
             inputs, values = self._read(x), as_list(y)
             if len(inputs) != len(values):
                 raise ValueError(f"x has {len(inputs)} samples, and y has {len(values)}")
@@ -140,7 +143,7 @@ class OnlineLearner:
                 targets, new = self._labels.read(values)
             if (needed := len(self._labels.by_number) + len(new)) > outputs:
                 require_growable(setup.model.head)
-            self._require_tokens(trainer.model if trainer else setup.model, setup, inputs)
+            require_tokens(trainer.model if trainer else setup.model, inputs)
             if not trainer:
                 trainer = self._start(setup, likelihood)
                 self._read.form, self._read.columns = form, columns_of(x)
@@ -153,8 +156,7 @@ class OnlineLearner:
     def _build(self, shape: tuple[int, ...], dtype: torch.dtype, outputs: int) -> Setup:
         outputs = 1 if self._model else outputs  # the user's head is taken as it is
         setup = build_setup(self._config, shape, outputs, self._device, dtype)
-        capture = capture_on(self._device) if self._graphs else None
-        return replace(setup, _graphs=Graphs(self._device, capture))
+        return replace(setup, _graphs=self._graphs)
 
     def _start(self, setup: Setup, likelihood: str) -> Trainer:
         config, regresses = self._config, likelihood == "gaussian"
@@ -169,15 +171,6 @@ class OnlineLearner:
     def _require_method_for(self, likelihood: str) -> None:
         if likelihood == "gaussian" and (name := self._config.method.name) not in REGRESSORS:
             raise ValueError(f"{name} only classifies: for regression use {', '.join(REGRESSORS)}")
-
-    def _require_tokens(self, model: nn.Module, setup: Setup, inputs: Tensor) -> None:
-        "A token that is out of range would otherwise fail in the middle of a step."
-        if inputs.dtype == torch.long:
-            try:
-                extract_features(model, inputs, setup.views.plain)
-            except IndexError as error:
-                span = f"{int(inputs.min())} to {int(inputs.max())}"
-                raise ValueError(f"x holds {span}, beyond the network's embedding") from error
 
     def _learn(self, trainer: Trainer, inputs: Tensor, targets: Tensor) -> None:
         if self._waiting:
@@ -234,15 +227,20 @@ class OnlineLearner:
             inputs = upload(self._read(x), self._device)
             if not len(inputs):
                 return function(self._example(trainer))[:0]
-            self._require_tokens(trainer.model, trainer.setup, inputs)
+            require_tokens(trainer.model, inputs)
             return torch.cat([function(p) for p in in_parts(inputs, torch.arange(len(inputs)))])
 
     @contextmanager
     def _predicting(self) -> Iterator[Trainer]:
         trainer = self._learnt()
-        with in_turn(self._stream), torch.inference_mode(False), torch.no_grad():
-            with trainer.seeded("evaluation"):
-                yield trainer
+        with self._working(), torch.no_grad(), trainer.seeded("evaluation"):
+            yield trainer
+
+    @contextmanager
+    def _working(self) -> Iterator[None]:
+        "Our own stream and arithmetic, whatever surrounds the call."
+        with in_turn(self._stream), torch.inference_mode(False), full_precision(self._device):
+            yield
 
     def _example(self, trainer: Trainer) -> Tensor:
         return torch.zeros(2, *trainer.shape, dtype=trainer.dtype, device=self._device)
@@ -310,6 +308,19 @@ class OnlineLearner:
         return f"OnlineLearner({self._config.method.name}, {kind}, {self._batches} batches)"
 
 # %% ../../nbs/9_source/5_online/04_learner.ipynb #02c1cd12
+def _stream_for(learner: OnlineLearner, graphs: Graphs) -> torch.cuda.Stream | None:
+    "A stream for as long as `learner` lives, which is given back once its `graphs` are freed."
+    held = ExitStack()
+    stream = held.enter_context(own_stream(graphs.device))
+
+    def give_back() -> None:
+        with held, on_stream(stream):
+            graphs.forget()
+
+    weakref.finalize(learner, give_back).atexit = False
+    return stream
+
+
 def _embeds(model: nn.Module | None) -> bool:
     layers = model.modules() if model else ()
     return any(isinstance(layer, nn.Embedding | nn.EmbeddingBag) for layer in layers)

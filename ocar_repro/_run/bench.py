@@ -6,7 +6,6 @@ __all__ = ['ROUND', 'Contender', 'noise', 'mid_stream', 'ready', 'our_contenders
 
 # %% ../../nbs/9_source/4_run/09_bench.ipynb #83edfdca
 import gc
-import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -23,7 +22,8 @@ from tqdm import trange
 
 from .._files import save_json
 from .._gpu.fleet import Steps, take_turns
-from .._gpu.streams import cuda_settings, new_stream, on_stream
+from .._gpu.precision import cuda_settings
+from .._gpu.streams import now, on_stream, own_stream
 from .._learners.ocar import Ocar
 from .._learners.replay import Replay
 from .config import build_learner, configure
@@ -79,8 +79,11 @@ def mid_stream(
 @contextmanager
 def ready(device: torch.device) -> Iterator[None]:
     "The stream and the settings that a run has on `device`."
-    with on_stream(new_stream(device)), cuda_settings():
-        yield
+    with own_stream(device) as stream, on_stream(stream), cuda_settings():
+        try:
+            yield
+        finally:
+            gc.collect()  # the graphs go before their stream does
 
 
 def our_contenders(
@@ -109,12 +112,6 @@ def our_contenders(
     }
 
 
-def _now(device: torch.device) -> float:
-    if device.type != "cpu":
-        torch.accelerator.synchronize(device)
-    return time.perf_counter()
-
-
 def warm_up(device: torch.device) -> int:
     "How many batches are not timed. A graph is captured when its kind of batch comes again."
     return 2 * ROUND + 2 if device.type == "cuda" else 1
@@ -127,9 +124,9 @@ def race(
 
     def timed(contender: Contender) -> float:
         batch = noise(10, classes, device)
-        started = _now(device)
+        started = now(device)
         contender.observe(*batch)
-        return _now(device) - started
+        return now(device) - started
 
     for contender in contenders.values():
         for _ in range(warm_up(device)):
@@ -160,7 +157,7 @@ def race_fleet(
         try:
             for index in range(-warm_up(device), batches + 1):
                 if index in (0, batches) and marks is clock:
-                    marks.append(_now(device))
+                    marks.append(now(device))
                 if index < batches:
                     learner.observe(*batch)
                     learner._predict_on_device(validation)

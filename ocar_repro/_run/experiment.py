@@ -27,6 +27,7 @@ from .._gpu.streams import Span
 from .._parts import metrics
 from .._parts.inference import extract_features
 from .._parts.probe import probe_predictions
+from .._parts.tokens import require_tokens
 from .config import Config, Network, build_setup, settle
 from .frozen import encoded
 from .sizes import on_device, require_room
@@ -72,6 +73,9 @@ class Experiment:
         setup = build_setup(self.config, shape, classes, device, x.dtype, network, graphs)
         self.trainer = trainer = Trainer(self.config, setup)
         self.setup, self.learner = trainer.setup, trainer.learner
+        for images in (x, dataset.test_images) if x.dtype == torch.long else ():
+            for part in in_parts(images, torch.arange(len(images))):
+                require_tokens(trainer.model, upload(part, device))
         dataset = encoded(dataset, trainer.encoder, device) if trainer.encoder else dataset
         self.dataset, self.device, self.progress = on_device(dataset, device), device, Progress()
         self.starts = [0, *accumulate(len(task.batches) for task in self.tasks)]

@@ -5,7 +5,7 @@ __all__ = ['Trainer']
 
 # %% ../../nbs/9_source/4_run/16_trainer.ipynb #8fcc4319
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -34,12 +34,13 @@ class Trainer:
     def seeded(self, moment: str) -> Iterator[None]:
         "Dropout, and a user's method, draw from the global generator. Seed it for each step."
         seed = generator_for(self.config.seed, moment).initial_seed()
-        on_gpu = [self.device] if self.device.type == "cuda" else []
-        with torch.random.fork_rng(devices=on_gpu):
+        kind, others = self.device.type, [] if self.device.type == "cpu" else [self.device]
+        with torch.random.fork_rng(others, device_type=kind if others else "cuda"):
             torch.default_generator.manual_seed(seed)
-            for device in on_gpu:
-                with torch.cuda.device(device):
-                    torch.cuda.manual_seed(seed)
+            for device in others:
+                module = torch.get_device_module(device)
+                with module.device(device) if kind != "mps" else nullcontext():  # it has only one
+                    module.manual_seed(seed)
             yield
 
     def observe(self, images: Tensor, labels: Tensor, batch: int) -> Tensor:

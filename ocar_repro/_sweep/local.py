@@ -13,6 +13,7 @@ from pathlib import Path
 
 from tqdm import tqdm
 
+from .._gpu.fleet import DeviceFailure
 from .._run.machine import choose_device, devices_like
 from .._run.signals import deferred_signals
 from .grid import Job, command_of, in_fleets
@@ -74,8 +75,15 @@ def run_locally(
                 for slot, (fleet, log, process) in list(running.items()):
                     if (status := process.poll()) is not None:
                         del running[slot]
-                        failures |= _failures(fleet, log, status)
-                        bar.update(len(fleet))
+                        failed = _failures(fleet, log, status)
+                        # Any of a fleet may have broken the device. Alone, only that one fails.
+                        again = [j for j in fleet if DeviceFailure.SIGN in failed.get(j.name, "")]
+                        again = again if len(fleet) > 1 else []
+                        waiting += [[job] for job in again]
+                        for job in again:
+                            del failed[job.name]
+                        failures |= failed
+                        bar.update(len(fleet) - len(again))
         finally:
             for _, _, process in running.values():
                 process.terminate()

@@ -29,13 +29,13 @@ class Tape(TorchDispatchMode):
         if self.device.type != "cpu":
             if any(t.is_cpu and t.numel() for t in tensors_in([args, kwargs, result])):
                 raise RuntimeError(f"{op} uses a tensor of the host")
-        elif not op.is_view and not any(t.is_meta for t in tensors_in(result)):
+        if not op.is_view and not any(t.is_meta for t in tensors_in(result)):
             self.calls.append((op, args, kwargs, result))
         return result
 
     @torch.no_grad()
     def replay(self):
-        with torch.autocast("cpu", enabled=False):
+        with torch.autocast(self.device.type, enabled=False):
             for op, args, kwargs, result in self.calls:
                 anew = op(*args, **kwargs)
                 for old, new in zip(tensors_in(result), tensors_in(anew), strict=True):
