@@ -18,11 +18,12 @@ from pathlib import Path
 
 import torch
 
+from ocar_repro._build.config import configure
+from ocar_repro._build.device import choose_device
 from ocar_repro._data.cifar100 import load_cifar100
 from ocar_repro._learners.methods import IN_THE_PAPER
-from ocar_repro._learners.ocar import Ocar
+from ocar_repro._learners.parts.ocar import Ocar
 from ocar_repro._run import bench, machine
-from ocar_repro._run.config import configure
 from ocar_repro._run.experiment import Experiment
 
 STARTS, WINDOW = (35, 114, 193), 10
@@ -81,7 +82,7 @@ if __name__ == "__main__":
     parser.add_argument("out", type=Path)
     parser.add_argument("--device")
     options = parser.parse_args()
-    place = machine.choose_device(options.device)
+    place = choose_device(options.device)
     with machine.computing(threads=1):
         timings = race(place) + [later_pass(method, place) for method in ("ocm", "onpro")]
         bench.save(timings, machine.hardware(place), options.out)

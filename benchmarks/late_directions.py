@@ -12,10 +12,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ocar_repro._run.config import configure
+from ocar_repro._build.config import configure
+from ocar_repro._build.formats import read_result
 from ocar_repro._run.experiment import Experiment
 from ocar_repro._run.machine import computing
-from ocar_repro._run.records import read_result
 from ocar_repro._run.runner import load_data
 
 WATCHED, COMPARED = 20, 5
@@ -40,7 +40,7 @@ def directions(run: Path, fisher: str, refresh_every: int, first: int) -> Tensor
     def direction(batch: int, may_renew: bool) -> Tensor:
         images, labels = (array[experiment.tasks[-1].batches[batch]] for array in experiment.train)
         model.zero_grad()
-        rows = torch.tensor([learner._rows[label] for label in labels.tolist()])
+        rows = torch.tensor([learner.head_labels().index(label) for label in labels.tolist()])
         learner.compute_gradients(images, rows, first_pass=may_renew)
         return torch.cat([p.grad.flatten() for p in model.parameters() if p.ndim > 1])
 

@@ -6,7 +6,7 @@ ocar run --method benchmarks/mir_all_classes.py:mir_all_classes --stop-after-tas
 from torch import Tensor
 
 from ocar_repro import Replay, Setup
-from ocar_repro._learners.mir import InterferedReplay
+from ocar_repro._learners.baselines.mir import InterferedReplay
 
 
 class AllClasses(InterferedReplay):

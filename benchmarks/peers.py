@@ -23,6 +23,7 @@ from nngeometry.object import PMatKFAC, PVector
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, TensorDataset
 
+from ocar_repro._build.device import choose_device
 from ocar_repro._learners.losses import Step
 from ocar_repro._run import bench, machine
 
@@ -135,7 +136,7 @@ def main() -> None:
     parser.add_argument("--out", type=Path, required=True)
     options = parser.parse_args()
     options.out.parent.mkdir(parents=True, exist_ok=True)
-    timings, device = [], machine.choose_device(options.device)
+    timings, device = [], choose_device(options.device)
     with machine.computing(options.threads), bench.ready(device):
         for classes in options.classes:
             everyone = contenders(classes, options.rounds, device, options.graphs)

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import torch
 
+from ocar_repro._build.device import choose_device
 from ocar_repro._run import bench, machine
 
 METHODS, ROUNDS, BATCHES = ("er", "ocar", "ocar-plus", "ocar-max"), 3, 20
@@ -36,6 +37,6 @@ if __name__ == "__main__":
     parser.add_argument("out", type=Path)
     parser.add_argument("--device")
     options = parser.parse_args()
-    place = machine.choose_device(options.device)
+    place = choose_device(options.device)
     with machine.computing(threads=1):
         bench.save(race(place), machine.hardware(place), options.out)

@@ -6,54 +6,45 @@ from importlib import import_module as _import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from ._curvature.kfac import KFAC
-    from ._online.learner import OnlineLearner
-    from ._run.records import load_runs
-    from ._run.runner import run
-    from ._gpu.host import on_host
-    from ._learners.losses import Step, ace_loss, distillation_loss, replay_loss
-    from ._parts.augment import Views
-    from ._parts.memory import Memory
-    from ._parts.networks import Classifier
-    from ._learners.ocar import Ocar
-    from ._learners.replay import Replay, Setup
-
-__all__ = [
-    "KFAC",
-    "Classifier",
-    "Memory",
-    "Ocar",
-    "OnlineLearner",
-    "Replay",
-    "Setup",
-    "Step",
-    "Views",
-    "ace_loss",
-    "distillation_loss",
-    "load_runs",
-    "on_host",
-    "replay_loss",
-    "run",
-]
+    from ._curvature.kfac import KFAC as KFAC
+    from ._gpu.host import on_host as on_host
+    from ._learners.base import Learner as Learner, Part as Part, Predictor as Predictor
+    from ._learners.losses import Step as Step, ace_loss as ace_loss
+    from ._learners.losses import distillation_loss as distillation_loss, replay_loss as replay_loss
+    from ._learners.parts.average import Averaged as Averaged
+    from ._learners.parts.max import Fitted as Fitted
+    from ._learners.parts.ocar import Ocar as Ocar
+    from ._learners.replay import Replay as Replay
+    from ._learners.setup import Setup as Setup
+    from ._online.checks import check_method as check_method
+    from ._online.learner import OnlineLearner as OnlineLearner
+    from ._parts.augment import Views as Views
+    from ._parts.memory import Memory as Memory
+    from ._parts.networks import Classifier as Classifier
+    from ._run.records import load_runs as load_runs
+    from ._run.runner import run as run
 
 # Loaded on first use, so that importing KFAC does not bring in the experiments.
-_HOMES = {
-    "KFAC": "._curvature.kfac",
-    "Classifier": "._parts.networks",
-    "Memory": "._parts.memory",
-    "Ocar": "._learners.ocar",
-    "OnlineLearner": "._online.learner",
-    "Replay": "._learners.replay",
-    "Setup": "._learners.replay",
-    "Step": "._learners.losses",
-    "Views": "._parts.augment",
-    "ace_loss": "._learners.losses",
-    "distillation_loss": "._learners.losses",
-    "load_runs": "._run.records",
-    "on_host": "._gpu.host",
-    "replay_loss": "._learners.losses",
-    "run": "._run.runner",
+_NAMES = {
+    "._curvature.kfac": "KFAC",
+    "._gpu.host": "on_host",
+    "._learners.base": "Learner Part Predictor",
+    "._learners.losses": "Step ace_loss distillation_loss replay_loss",
+    "._learners.parts.average": "Averaged",
+    "._learners.parts.max": "Fitted",
+    "._learners.parts.ocar": "Ocar",
+    "._learners.replay": "Replay",
+    "._learners.setup": "Setup",
+    "._online.checks": "check_method",
+    "._online.learner": "OnlineLearner",
+    "._parts.augment": "Views",
+    "._parts.memory": "Memory",
+    "._parts.networks": "Classifier",
+    "._run.records": "load_runs",
+    "._run.runner": "run",
 }
+_HOMES = {name: module for module, names in _NAMES.items() for name in names.split()}
+__all__ = sorted(_HOMES)
 
 
 def __getattr__(name: str) -> object:

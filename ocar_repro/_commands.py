@@ -36,8 +36,8 @@ def _table(results: list[dict[str, Any]]) -> str:
 
 
 def methods(names: list[str], benchmark: str) -> None:
+    from ocar_repro._build.config import TASK_KNOWLEDGE, configure
     from ocar_repro._learners.methods import METHODS
-    from ocar_repro._run.config import TASK_KNOWLEDGE, configure
 
     for name in names or METHODS:
         config = configure(benchmark, name)
@@ -87,11 +87,12 @@ def _fleet(
     runs: list[dict[str, Any]], device: str | None, threads: int | None, quiet: bool
 ) -> None:
     "What a sweep starts on each GPU: the options of several `ocar run` commands."
+    from ocar_repro._build.config import configure
+    from ocar_repro._build.device import choose_device
     from ocar_repro._run import machine
-    from ocar_repro._run.config import configure
     from ocar_repro._run.runner import Request, run_together
 
-    place, failed = machine.choose_device(device or runs[0]["device"]), 0
+    place, failed = choose_device(device or runs[0]["device"]), 0
     requests = [
         Request(
             configure(o["benchmark"], o["method"], o["seed"], o["eval"], o["set"], o["network"]),
@@ -157,13 +158,14 @@ def bench(
     fleet: int | None,
     graphs: bool,
 ) -> None:
+    from ocar_repro._build.device import choose_device
     from ocar_repro._run import bench, machine
 
     if max(classes) > 100:
         raise ValueError("--classes can be at most CIFAR-100's 100")
     if out:
         out.parent.mkdir(parents=True, exist_ok=True)
-    place = machine.choose_device(device)
+    place = choose_device(device)
     size = _fleet_size(fleet, graphs, place.type == "cuda")
     with machine.computing(threads), bench.ready(place):
         timings = []
@@ -265,15 +267,16 @@ def tune(
     fleet: int | None,
     graphs: bool,
 ) -> None:
+    from ocar_repro._build.config import configure, known_settings
+    from ocar_repro._build.device import choose_device
+    from ocar_repro._build.settings import choose
     from ocar_repro._run import machine
-    from ocar_repro._run.config import configure, known_settings
     from ocar_repro._run.runner import load_data
-    from ocar_repro._run.settings import choose
     from ocar_repro._sweep import tuning
 
     schedule = "sparse" if metric == "aaa" else "tasks"
     config = configure(benchmark, method, seed, schedule, set, network)
-    space, place = tuning.search_space(config, search), machine.choose_device(device)
+    space, place = tuning.search_space(config, search), choose_device(device)
     with machine.computing(threads):
         score, values = tuning.tune(
             config,

@@ -11,13 +11,14 @@ from torch import nn
 from torch.testing import assert_close
 
 from ocar_repro import Setup
+from ocar_repro._build.config import configure
 from ocar_repro._data.datasets import load_digits
-from ocar_repro._learners import methods, rar
-from ocar_repro._learners.lpr import shifted_gram
+from ocar_repro._learners import methods
+from ocar_repro._learners.baselines import rar
+from ocar_repro._learners.baselines.lpr import shifted_gram
 from ocar_repro._parts.augment import Views
 from ocar_repro._parts.memory import Memory
 from ocar_repro._parts.networks import Classifier, mlp
-from ocar_repro._run.config import configure
 from ocar_repro._run.experiment import Experiment
 
 CPU = torch.device("cpu")

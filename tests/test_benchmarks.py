@@ -16,10 +16,10 @@ from PIL import Image
 from torchvision.datasets import MNIST
 
 from ocar_repro import run
+from ocar_repro._build.config import configure
+from ocar_repro._build.presets import BENCHMARKS
 from ocar_repro._data import cifar100, clear, mnist, storage, tinyimagenet
 from ocar_repro._learners.methods import IN_THE_PAPER
-from ocar_repro._run.benchmarks import BENCHMARKS
-from ocar_repro._run.config import configure
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*will not compare")
 QUICK = {"method": "er", "quiet": True, "no_probe": True, "eval": "tasks", "device": "cpu"}

@@ -5,8 +5,8 @@ import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 
-from ocar_repro._learners import credit
-from ocar_repro._learners.kernel_head import KernelHead
+from ocar_repro._learners.parts import credit
+from ocar_repro._learners.parts.kernel_head import KernelHead
 from ocar_repro._parts.memory import Memory
 
 CPU = torch.device("cpu")
@@ -16,7 +16,8 @@ def offered(x, labels, size, refit_every=1):
     memory = Memory(size, x.shape[1:], CPU, torch.Generator().manual_seed(0), x.dtype)
     head = credit.CreditHead(0.7, 1.0, memory)
     for batch, rows in enumerate(torch.arange(len(x)).split(10), 1):
-        head.offer(x[rows], x[rows], labels[rows], int(labels[: rows[-1] + 1].max()) + 1)
+        batch = x[rows], labels[rows], int(labels[: rows[-1] + 1].max()) + 1
+        head.offered(*batch, *memory.offer(*batch))
         if batch % refit_every == 0:
             head.refit(memory.read(memory.filled())[0])
     return head

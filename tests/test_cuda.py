@@ -14,12 +14,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from ocar_repro import KFAC, OnlineLearner, run
+from ocar_repro._build.assembly import build_learner
+from ocar_repro._build.config import configure
 from ocar_repro._gpu import precision
 from ocar_repro._gpu.fleet import DeviceFailure, take_turns
 from ocar_repro._gpu.graphs import Graphs, capture_on
 from ocar_repro._gpu.streams import on_stream, own_stream
 from ocar_repro._learners.methods import METHODS
-from ocar_repro._run.config import build_learner, configure
 from ocar_repro.cli import main
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("one_thread")]
@@ -77,7 +78,7 @@ def test_each_method_runs_and_resumes_on_the_other_device(method, graphs, tmp_pa
         for tasks, device in [(1, None), (2, "cpu"), (4, None)]:
             result = run(**options, stop_after_task=tasks, device=device)
             assert result["hardware"]["device"] == (device or "cuda") and result["tasks"] == tasks
-    assert result["engine"]["graphs"] == (graphs and method not in ("onpro", "ranpac", "gdumb"))
+    assert result["engine"]["graphs"] == (graphs and method not in ("onpro", "ranpac"))
 
 
 # OnPro reads its prototypes back, to choose what to replay.
@@ -172,7 +173,7 @@ def test_learners_with_graphs_never_share_a_stream():
         other = OnlineLearner(nn.Linear(2, 2), device="cuda", graphs=True)
         assert other._stream.stream_id != kept._stream.stream_id
     other.observe(torch.randn(200, 2), [0, 1] * 100)
-    capture = other._graphs.capture
+    capture = other._engine.graphs.capture
     assert capture.graphs
     del other
     assert not capture.graphs

@@ -7,9 +7,11 @@ import torch
 from torch.testing import assert_close
 
 from ocar_repro import run
+from ocar_repro._build.assembly import build_learner
+from ocar_repro._build.config import configure
 from ocar_repro._learners.methods import METHODS
+from ocar_repro._parts.engine import Engine
 from ocar_repro._run import bench
-from ocar_repro._run.config import build_learner, configure
 from ocar_repro._run.experiment import Experiment
 from ocar_repro._run.runner import load_data
 
@@ -42,7 +44,7 @@ def test_a_batch_stays_on_the_device_and_never_waits(benchmark, method):
     learner, loss = trained(benchmark, method, "meta", 3, **exact | eager.get(method, {}))
     state = learner.state_dict()
     placed = [loss, state["memory"]["images"], *tensors_in(state["model"])]
-    curvature = tensors_in(state["preconditioner"])
+    curvature = tensors_in(state.get("preconditioner"))
     assert bool(curvature) == method.startswith(("ocar", "lpr"))
     assert all(tensor.is_meta for tensor in placed + curvature)
 
@@ -75,7 +77,7 @@ def test_half_precision_scores_within_a_tenth_of_a_point():
     images, labels = experiment.train[0][rows], experiment.train[1][rows]
     learner, accuracies = experiment.learner, []
     for half in (True, False):
-        learner.setup = replace(learner.setup, _half=half)
+        learner.setup = replace(learner.setup, engine=Engine(half=half))
         with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
             guesses = [learner.predict(images.roll(shift, 2)) for shift in range(-2, 3)]
         accuracies.append(100 * (torch.stack(guesses) == labels).float().mean())
@@ -86,7 +88,7 @@ def test_half_precision_rounds_the_features_and_returns_float32():
     learner, _ = trained("cifar100", "er", "cpu", batches=1)
     images, features = torch.randint(256, (2, 32, 32, 3)).byte(), learner.setup.model.features
     full = learner.evaluate_network(features, images)
-    learner.setup = replace(learner.setup, _half=True)
+    learner.setup = replace(learner.setup, engine=Engine(half=True))
     half = learner.evaluate_network(features, images)
     assert half.dtype == torch.float32 and 0 < (half - full).norm() < 0.01 * full.norm()
 

@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from released import write
 from sklearn.metrics import recall_score
+from stored import write_144b358 as write
 from torch.testing import assert_close
 
 from ocar_repro import OnlineLearner, load_runs, run
@@ -56,7 +56,7 @@ def test_the_loaded_learner_is_the_predictor_that_was_scored(method, tmp_path):
 
 
 def test_a_run_of_the_release_predicts_and_goes_on(tmp_path):
-    with zipfile.ZipFile(ROOT / "tests/released/144b358.zip") as archive:
+    with zipfile.ZipFile(ROOT / "tests/stored/144b358.zip") as archive:
         archive.extractall(tmp_path)
     result = json.loads((tmp_path / "ocar-plus/result.json").read_text())
     learner = OnlineLearner.load(tmp_path / "ocar-plus", write.network(2))

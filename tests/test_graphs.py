@@ -12,11 +12,12 @@ from torch import nn
 from torch.testing import assert_close
 
 from ocar_repro import Classifier, Replay, on_host, run
+from ocar_repro._build.assembly import apply_method, build_learner, build_setup
+from ocar_repro._build.config import configure
 from ocar_repro._gpu.graphs import Graphs
 from ocar_repro._learners.methods import METHODS
 from ocar_repro._parts import memory
 from ocar_repro._run import bench
-from ocar_repro._run.config import apply_method, build_learner, build_setup, configure
 
 CPU = torch.device("cpu")
 OFTEN = {
@@ -42,7 +43,7 @@ each_method = pytest.mark.parametrize(("method", "settings"), CASES)
 
 @pytest.fixture
 def tapes(monkeypatch):
-    monkeypatch.setattr("ocar_repro._run.config.capture_on", TapeCapture)
+    monkeypatch.setattr("ocar_repro._parts.engine.capture_on", TapeCapture)
     monkeypatch.setenv("OCAR_KERNELS", "none")  # a tape cannot see them
 
 
@@ -86,7 +87,7 @@ def assert_replays_the_eager_run(learners, stream, device, **tolerance):
                 learner.load_state_dict(copy.deepcopy(learner.state_dict()))
     assert_close(*outputs, **tolerance)
     assert_close(*(comparable(learner.state_dict()) for learner in learners), **tolerance)
-    eager, replayed = (learner.setup._graphs.replays for learner in learners)
+    eager, replayed = learners[0].setup.engine.graphs, learners[1].setup.engine.graphs.replays
     assert not eager and replayed["_passes"] + replayed["fit_batch"] >= 12 and replayed["_evaluate"]
 
 
@@ -105,7 +106,7 @@ def test_no_tensor_of_the_host_enters_a_graph(method, settings):
     for images, labels in batches(8, switch=1):
         learner.observe(images.to(meta), labels)
     learner.class_scores(images.to(meta))
-    replays = learner.setup._graphs.replays
+    replays = learner.setup.engine.graphs.replays
     assert replays["_passes"] + replays["fit_batch"]
 
 
@@ -116,7 +117,7 @@ def test_the_slim_resnet_is_replayed_too():
     for images, labels in batches(4, side=32):
         assert_close(*(learner.observe(images, labels) for learner in learners), rtol=0, atol=0)
     assert_close(*(learner.setup.model.state_dict() for learner in learners), rtol=0, atol=0)
-    assert learners[1].setup._graphs.replays["_passes"] == 2
+    assert learners[1].setup.engine.graphs.replays["_passes"] == 2
 
 
 @pytest.mark.usefixtures("tapes", "one_thread")
@@ -138,7 +139,7 @@ def test_on_a_gpu_a_graph_gives_the_eager_result(method, settings):
         try:
             assert_replays_the_eager_run(learners, batches(24, 32), device, rtol=1e-4, atol=1e-5)
         finally:
-            learners[1].setup._graphs.forget()
+            learners[1].setup.engine.graphs.forget()
 
 
 @given(st.lists(st.tuples(st.integers(0, 2), st.integers(0, 2)), min_size=1, max_size=30))
@@ -157,7 +158,7 @@ def test_any_order_of_decisions_asks_the_host_once_and_in_order(decisions):
 
         return [graphs(step, torch.tensor(n / 2)) for n in range(len(decisions))], asked
 
-    assert_close(outputs(Graphs(CPU, TapeCapture(CPU))), outputs(Graphs(CPU)))
+    assert_close(outputs(Graphs(CPU, TapeCapture(CPU))), outputs(lambda step, x: step(x)))
 
 
 def counting(setup, *, declared: bool = False, asks: bool = True):
@@ -203,7 +204,7 @@ def test_the_graphs_of_past_class_counts_are_dropped():
     learner, alive = small_learner("er", {}, CPU, graphs=True), []
     for images, labels in batches(9):
         learner.observe(images, labels)
-        alive.append(learner.setup._graphs.capture.alive)
+        alive.append(learner.setup.engine.graphs.capture.alive)
     assert alive[5:] == [1, 0, 1, 1]
 
 

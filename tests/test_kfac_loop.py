@@ -159,7 +159,7 @@ def test_a_copy_can_be_scripted_and_keeps_the_user_s_hooks(model, x):
 @pytest.mark.parametrize("how", ["state_dict", "pickle"])
 def test_what_version_0_1_0_saved_goes_on_as_it_did_there(how):
     """The file holds a classifier in mid-step, and the two steps that 0.1.0 took next."""
-    saved = torch.load(Path(__file__).parent / "released/kfac.pt", weights_only=False)
+    saved = torch.load(Path(__file__).parent / "stored/kfac.pt", weights_only=False)
     model, kfac = saved["pair"]
     if how == "state_dict":
         model = copy.deepcopy(model)

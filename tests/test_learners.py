@@ -1,4 +1,5 @@
 import copy
+import random
 
 import pandas as pd
 import pytest
@@ -8,14 +9,15 @@ from oracles import dense_solve, fisher_block, flat
 from torch import nn
 from torch.testing import assert_close
 
-from ocar_repro import run
+from ocar_repro import Averaged, Fitted, Ocar, Replay, check_method, run
+from ocar_repro._build.assembly import build_learner
+from ocar_repro._build.config import configure
 from ocar_repro._learners.methods import METHODS, ocar
-from ocar_repro._learners.replay import Setup
+from ocar_repro._learners.setup import Setup
 from ocar_repro._parts.augment import Views
 from ocar_repro._parts.inference import extract_features
 from ocar_repro._parts.memory import Memory
 from ocar_repro._parts.networks import Classifier
-from ocar_repro._run.config import build_learner, configure
 
 CPU = torch.device("cpu")
 
@@ -119,3 +121,49 @@ def test_only_the_probe_of_scr_ignores_the_length_of_features(method, monkeypatc
     plain = run(**options)["probed_acc"]
     monkeypatch.setattr("ocar_repro._run.experiment.extract_features", stretched)
     assert (run(**options)["probed_acc"] == plain) == (method == "scr")
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_the_checks_that_every_method_must_pass(method):
+    often = {"er-lwf": {"teacher_every": 3}, "ocm": {"teacher_every": 3, "replay_size": 2}}
+    often |= {"onpro": {"first_task_batches": 3, "replay_size": 2}, "gdumb": {"epochs": 2}}
+    check_method(method, passes=1, **often.get(method, {}))
+
+
+class Restless(Replay):
+    def class_scores(self, images):
+        self.setup.memory.draw(1)
+        return super().class_scores(images)
+
+
+class Fixed(Replay):
+    def loss(self, step):
+        return F.cross_entropy(step.all_logits + torch.zeros(2), step.labels)
+
+
+@pytest.mark.parametrize(
+    ("method", "rule"),
+    [
+        (lambda setup: Replay(setup, random.random()), "running again"),
+        (lambda setup: Restless(setup, 0.1), "predicting"),
+        (lambda setup: Fixed(setup, 0.1), "a growing head"),
+    ],
+)
+def test_the_checks_name_the_rule_that_is_broken(method, rule):
+    with pytest.raises(AssertionError, match=rule):
+        check_method(method, passes=1)
+
+
+@pytest.mark.parametrize("predictor", [Averaged, Fitted])
+def test_a_predictor_goes_on_any_loss_and_leaves_the_user_s_names_alone(predictor):
+    class Mine(Replay):
+        predictor = targets = tracks = parts = "mine"
+
+        def loss(self, step):
+            return F.cross_entropy(step.logits, step.labels, label_smoothing=0.1)
+
+    def method(setup):
+        return Mine(setup, 0.01, preconditioner=Ocar(setup, 0.01), predictor=predictor(setup))
+
+    check_method(method, passes=1)
+    assert run(benchmark="digits", method=method, stop_after_task=2, quiet=True)["acc"] > 85

@@ -4,7 +4,8 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from ocar_repro._run.config import build_learner, configure
+from ocar_repro._build.assembly import build_learner
+from ocar_repro._build.config import configure
 
 CPU = torch.device("cpu")
 
@@ -51,13 +52,15 @@ def test_gentle_crops_shift_half_as_far_and_add_no_black(gentle):
 
 def test_the_scores_are_those_of_both_heads():
     learner, x = train(learner_of("er-max"), 2, 21), torch.randn(7, 5)
-    kernel = learner.head(learner.average.features(x))
-    assert_close(learner.class_scores(x), 0.3 * learner.average(x)[:, :4] + 10 * kernel)
+    kernel = learner._predictor.head(learner._predictor.average.network.features(x))
+    assert_close(
+        learner.class_scores(x), 0.3 * learner._predictor.average.network(x)[:, :4] + 10 * kernel
+    )
 
 
 def test_without_a_memory_the_averaged_head_counts_once():
     learner, x = train(learner_of("er-max", memory_size=0), 2, 21), torch.randn(7, 5)
-    assert_close(learner.class_scores(x), learner.average(x))
+    assert_close(learner.class_scores(x), learner._predictor.average.network(x))
 
 
 @pytest.mark.parametrize("benchmark", ["cifar100", "mnist"])
@@ -77,10 +80,13 @@ def test_a_memory_too_large_to_solve_is_refused():
 @pytest.mark.parametrize("side", [32, 40])  # with the compiled kernel, and without
 def test_inner_features_are_the_means_of_four_blocks_and_then_the_network_s_own(side):
     learner = learner_of("er-max", "cifar100", (side, side, 3))
-    images, network = torch.randint(256, (3, side, side, 3), dtype=torch.uint8), learner.frozen
+    images, network = (
+        torch.randint(256, (3, side, side, 3), dtype=torch.uint8),
+        learner._predictor.frozen,
+    )
     x = learner.setup.views.plain(images)
     stem, body = network.features.stem(x), network.features.body
     means = [body[:blocks](stem).mean((2, 3)) for blocks in (4, 5, 6, 7)]
     expected = torch.cat([*means, network.features(x)], 1)
-    assert_close(learner._features(images), expected, atol=1e-4, rtol=0)
-    assert_close(learner._reader(x), expected)
+    assert_close(learner._predictor.features(images), expected, atol=1e-4, rtol=0)
+    assert_close(learner._predictor.reader(x), expected)

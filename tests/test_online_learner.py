@@ -19,9 +19,9 @@ from torch import nn
 from torch.testing import assert_close
 
 from ocar_repro import OnlineLearner, Replay
+from ocar_repro._build.config import configure
 from ocar_repro._data.tensors import load_samples
 from ocar_repro._learners.methods import METHODS
-from ocar_repro._run.config import configure
 from ocar_repro._run.experiment import Experiment
 
 pytestmark = pytest.mark.usefixtures("one_thread")
@@ -93,7 +93,7 @@ def test_it_gives_the_weights_of_a_run():
     for rows in (batch for task in experiment.tasks for batch in task.batches):
         assert len(rows) > 1
         learner.observe(data.train_images[rows], data.train_labels[rows])
-    assert_same(state_of(learner)["average"], experiment.learner.average.state_dict())
+    assert_same(state_of(learner)["average"], experiment.learner.state_dict()["average"])
 
 
 @pytest.mark.parametrize(
@@ -296,7 +296,7 @@ def test_a_wrong_model_or_file_is_refused_and_the_model_is_untouched(tmp_path):
 
 
 def test_a_file_of_the_first_format_opens():
-    path = Path(__file__).with_name("released") / "learner.pt"
+    path = Path(__file__).with_name("stored") / "learner.pt"
     learner = OnlineLearner.load(path, nn.Linear(3, 1))
     assert learner.predict(5 * torch.eye(3)).tolist() == ["ash", "birch", "cedar"]
     assert feed(learner, torch.zeros(2, 3), ["elm"] * 2).classes[-1] == "elm"
@@ -326,7 +326,7 @@ def test_its_state_stops_growing_once_the_memory_is_full(tmp_path):
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_graphs_give_the_eager_learner(device, regresses, monkeypatch):
     if device == "cpu":
-        monkeypatch.setattr("ocar_repro._online.learner.capture_on", TapeCapture)
+        monkeypatch.setattr("ocar_repro._parts.engine.capture_on", TapeCapture)
     x, y = blobs(600)
     eager, replayed = (
         OnlineLearner(nn.Sequential(*mlp(1)[:3], mlp(1)[-1]), device=device, graphs=graphs)
@@ -337,7 +337,7 @@ def test_graphs_give_the_eager_learner(device, regresses, monkeypatch):
     tolerance = {"rtol": 0, "atol": 0} if device == "cpu" else {"rtol": 0.02, "atol": 0.02}
     scores = [(each.predict if regresses else each.predict_proba)(x) for each in (eager, replayed)]
     assert_close(*scores, **tolerance)
-    assert replayed._trainer.setup._graphs.replays["_passes"] > 20
+    assert replayed._trainer.setup.engine.graphs.replays["_passes"] > 20
     assert_close(replayed.export()(x), eager.export()(x), **tolerance)
 
 

@@ -10,11 +10,12 @@ from hypothesis import strategies as st
 from torch.utils.data import DataLoader, TensorDataset
 
 from ocar_repro import Replay, run
+from ocar_repro._build.config import configure
 from ocar_repro._data.datasets import Dataset, load_digits
 from ocar_repro._data.folder import load_folder
 from ocar_repro._data.tables import load_table
 from ocar_repro._data.tensors import load_samples
-from ocar_repro._run.config import configure, settle
+from ocar_repro._run.stream import settle
 from ocar_repro.cli import main
 
 pytestmark = pytest.mark.usefixtures("one_thread")

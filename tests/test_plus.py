@@ -5,9 +5,10 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from ocar_repro._learners import plus
-from ocar_repro._learners.kernel_head import KernelHead
-from ocar_repro._run.config import build_learner, configure
+from ocar_repro._build.assembly import build_learner
+from ocar_repro._build.config import configure
+from ocar_repro._learners.parts import plus
+from ocar_repro._learners.parts.kernel_head import KernelHead
 from ocar_repro._run.experiment import Experiment
 from ocar_repro._run.runner import load_data
 
@@ -41,16 +42,19 @@ def test_mirror_images_score_alike_only_where_training_flips(benchmark, shape, m
 def test_a_large_memory_is_sampled_from_end_to_end(monkeypatch):
     monkeypatch.setattr(plus, "_MOST_ANCHORS", 40)
     learner, _ = trained("digits", (8, 8, 1), batches=10, refit_every=1)
-    late = learner._features(learner.setup.memory.images[50:])
-    assert len(learner.setup.memory) == 100 and len(learner.head.anchors) == 40
-    directions = torch.nn.functional.normalize(late.sqrt()) - learner.head.centre
-    similarity = torch.nn.functional.normalize(directions) @ learner.head.anchors.T
+    late = learner._predictor.features(learner.setup.memory.images[50:])
+    assert len(learner.setup.memory) == 100 and len(learner._predictor.head.anchors) == 40
+    directions = torch.nn.functional.normalize(late.sqrt()) - learner._predictor.head.centre
+    similarity = torch.nn.functional.normalize(directions) @ learner._predictor.head.anchors.T
     assert 10 <= (similarity > 0.9999).sum() <= 30
 
 
 def test_without_a_memory_the_averaged_head_predicts():
     learner, images = trained("digits", (8, 8, 1), batches=3, memory_size=0)
-    assert_close(learner.class_scores(images), learner.average(learner.setup.views.plain(images)))
+    assert_close(
+        learner.class_scores(images),
+        learner._predictor.average.network(learner.setup.views.plain(images)),
+    )
 
 
 def test_reused_scores_are_those_of_evaluating_after_every_batch(monkeypatch):

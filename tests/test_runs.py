@@ -12,10 +12,10 @@ from filelock import FileLock
 from PIL import Image
 
 from ocar_repro import load_runs, plots, run
-from ocar_repro._learners.gdumb import GDumb
+from ocar_repro._build.config import configure
+from ocar_repro._learners.baselines.gdumb import GDumb
 from ocar_repro._learners.methods import METHODS
 from ocar_repro._parts.metrics import subsample
-from ocar_repro._run.config import configure
 from ocar_repro._run.experiment import Experiment
 from ocar_repro.cli import main
 

@@ -22,12 +22,12 @@ from xml.etree import ElementTree
 
 import torch
 
+from ocar_repro._build.config import Config, configure
 from ocar_repro._commands import explain
 from ocar_repro._files import save_json
 from ocar_repro._gpu.fleet import DeviceFailure
 from ocar_repro._learners.methods import METHODS
 from ocar_repro._run import machine
-from ocar_repro._run.config import Config, configure
 from ocar_repro._run.runner import Request, run_together
 
 ROOT = Path(__file__).parents[1]

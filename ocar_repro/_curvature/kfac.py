@@ -41,7 +41,7 @@ class KFAC:
         seed: Of the probes. The default follows `torch.manual_seed`.
     """
 
-    _failures: Tensor | None = None  # of the Cholesky factorisation; counted if this is set
+    failures: Tensor | None = None  # of the Cholesky factorisation; counted if this is set
 
     def __init__(
         self,
@@ -128,7 +128,7 @@ class KFAC:
             with full_precision(device):
                 if sums := self._pending.pop(name, None):
                     old, (kept, root) = self._curvature.get(name), rates(sums.G.dtype, device)
-                    self._curvature[name] = renewed(old, sums, kept, root, self._failures)
+                    self._curvature[name] = renewed(old, sums, kept, root, self.failures)
                 curvature = self._curvature.get(name)
                 if curvature and curvature.fits(block):
                     if curvature.G.device != device:  # the model has moved, or state was loaded

@@ -154,9 +154,9 @@ class _Script:
 
 
 class Graphs:
-    "Runs steps on `device`: as graphs if it has a way to `capture` them, and otherwise eagerly."
+    "Runs steps on `device`, as the graphs that `capture` makes of them."
 
-    def __init__(self, device: torch.device, capture: Any = None) -> None:
+    def __init__(self, device: torch.device, capture: Any) -> None:
         self.device, self.capture = device, capture
         self.replays: Counter[str] = Counter()  # by the name of the step
         self._roots: dict[Hashable, _Node] = {}
@@ -164,7 +164,7 @@ class Graphs:
 
     def __call__(self, step: Callable[..., Tensor], *arguments: Any) -> Tensor:
         "`step(*arguments)`. The arguments are treated like an answer of the host."
-        if self.capture is None or is_recorded():
+        if is_recorded():
             return step(*upload(arguments, self.device))
         if self._paths >= _MOST_PATHS:
             self.forget()
@@ -216,6 +216,5 @@ class Graphs:
 
     def forget(self) -> None:
         "Drop every graph: they are of no more use, or a tensor that they address was replaced."
-        if self.capture is not None:
-            self.capture.release()
+        self.capture.release()
         self._roots, self._paths = {}, 0

@@ -13,25 +13,27 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from .agem import ProjectedReplay
-from .auto import AutoReplay, PacedOcar
-from .credit import CreditHead
-from .derpp import dark_loss
-from .gdumb import GDumb
-from .kernel_head import KernelHead
-from .losses import ace_loss
-from .lpr import Lpr
-from .lwf import TeacherLoss
-from .max import TaughtReplay
-from .mir import InterferedReplay
-from .ocar import Ocar
-from .ocm import Ocm
-from .onpro import OnPro
-from .plus import AveragedReplay
-from .ranpac import ProjectedRidge
-from .rar import AdversarialReplay
-from .replay import Replay, Setup
-from .scr import ContrastiveReplay
+from .baselines.agem import ProjectedReplay
+from .baselines.derpp import dark_loss
+from .baselines.gdumb import GDumb
+from .baselines.lpr import Lpr
+from .baselines.lwf import TeacherLoss
+from .baselines.mir import InterferedReplay
+from .baselines.ocm import Ocm
+from .baselines.onpro import OnPro
+from .baselines.ranpac import ProjectedRidge
+from .baselines.rar import AdversarialReplay
+from .baselines.scr import ContrastiveReplay
+from .losses import ace_loss, replay_loss
+from .parts.auto import PacedOcar, RecentClasses, adjusted_loss
+from .parts.average import Average, Averaged
+from .parts.kernel_head import KernelHead
+from .parts.max import Fitted, taught_loss
+from .parts.ocar import Ocar
+from .parts.plus import FittedToMemory, distilled_loss
+from .replay import Replay
+from .setup import Setup
+from .._parts.augment import with_gentle_crops
 from ocar_repro._parts.limits import (
     BatchSize,
     Count,
@@ -47,9 +49,6 @@ from ocar_repro._parts.limits import (
 def iid(setup: Setup, *, lr: Positive = 0.059873) -> Replay:
     "ER on a shuffled stream, as a reference (Soutif-Cormerais et al., 2023)."
     return Replay(setup, lr, capturable=True)
-
-
-vars(iid)["mixes_tasks"] = True  # asks the runner for the shuffled stream
 
 
 def er(setup: Setup, *, lr: Positive = 0.059873) -> Replay:
@@ -217,6 +216,27 @@ def ocar_derpp(
 Ridge = Annotated[float, Field(ge=0.01)]  # below this, rounding could break the solve
 
 
+def _plus(
+    setup: Setup, lr: float, curvature: Ocar | None, predictor: FittedToMemory, weight: float
+) -> Replay:
+    loss = partial(distilled_loss, teacher=predictor.average, weight=weight)
+    return Replay(setup, lr, loss, curvature, predictor=predictor, capturable=True)
+
+
+def _max(
+    setup: Setup,
+    lr: float,
+    curvature: PacedOcar | None,
+    predictor: Fitted,
+    recent: RecentClasses,
+    balance: float,
+    weight: float,
+) -> Replay:
+    tracks = {"recent": recent, "teacher": (teacher := Average(setup.model, rate=0.01))}
+    loss = partial(taught_loss, recent=recent, balance=balance, teacher=teacher, weight=weight)
+    return Replay(setup, lr, loss, curvature, predictor=predictor, tracks=tracks, capturable=True)
+
+
 def er_plus(
     setup: Setup,
     *,
@@ -229,8 +249,9 @@ def er_plus(
     distill_weight: NonNegative = 1.0,
 ) -> Replay:
     "ER with the additions of ocar-plus, as its control."
-    head = KernelHead(sharpness, ridge, setup.memory.images.device)
-    return AveragedReplay(setup, lr, None, head, average_rate, refit_every, mirror, distill_weight)
+    head = KernelHead(sharpness, ridge, setup.device)
+    predictor = FittedToMemory(setup, head, average_rate, refit_every, mirror)
+    return _plus(setup, lr, None, predictor, distill_weight)
 
 
 def ocar_plus(
@@ -251,10 +272,9 @@ def ocar_plus(
 ) -> Replay:
     "OCAR with averaged weights, distillation from them, and a kernel classifier."
     curvature = Ocar(setup, lr, damping_growth, ema, classes_per_task, fisher, refresh_every)
-    head = KernelHead(sharpness, ridge, setup.memory.images.device)
-    return AveragedReplay(
-        setup, lr, curvature, head, average_rate, refit_every, mirror, distill_weight
-    )
+    head = KernelHead(sharpness, ridge, setup.device)
+    predictor = FittedToMemory(setup, head, average_rate, refit_every, mirror)
+    return _plus(setup, lr, curvature, predictor, distill_weight)
 
 
 def ocar_auto(
@@ -269,8 +289,11 @@ def ocar_auto(
     refresh_every: Count = 10,
 ) -> Replay:
     "OCAR with one set of constants for every stream."
-    curvature = PacedOcar(setup, lr, damping, ema, trust, refresh_every)
-    return AutoReplay(setup, lr, curvature, balance, look_back)
+    recent = RecentClasses(setup) if setup.likelihood == "categorical" else None
+    curvature = PacedOcar(setup, lr, damping, ema, trust, refresh_every, recent)
+    loss = partial(adjusted_loss, recent=recent, balance=balance) if recent else replay_loss
+    predictor, tracks = Averaged(setup, look_back=look_back), {"recent": recent} if recent else {}
+    return Replay(setup, lr, loss, curvature, predictor=predictor, tracks=tracks, capturable=True)
 
 
 def er_max(
@@ -287,8 +310,9 @@ def er_max(
     gentle_crops: bool = True,
 ) -> Replay:
     "ER with the additions of ocar-max, as its control."
-    predictor = CreditHead(sharpness, ridge, setup.memory), average_rate, refit_every, mirror
-    return TaughtReplay(setup, lr, None, *predictor, distill_weight, balance, gentle_crops)
+    setup = replace(setup, views=with_gentle_crops(setup.views)) if gentle_crops else setup
+    predictor = Fitted(setup, average_rate, refit_every, sharpness, ridge, mirror)
+    return _max(setup, lr, None, predictor, RecentClasses(setup), balance, distill_weight)
 
 
 def ocar_max(
@@ -309,9 +333,11 @@ def ocar_max(
     gentle_crops: bool = True,
 ) -> Replay:
     "Longer steps, a teacher, and a classifier that remembers the whole stream."
-    curvature = PacedOcar(setup, lr, damping, ema, trust, refresh_every)
-    predictor = CreditHead(sharpness, ridge, setup.memory), average_rate, refit_every, mirror
-    return TaughtReplay(setup, lr, curvature, *predictor, distill_weight, balance, gentle_crops)
+    setup = replace(setup, views=with_gentle_crops(setup.views)) if gentle_crops else setup
+    recent = RecentClasses(setup)
+    curvature = PacedOcar(setup, lr, damping, ema, trust, refresh_every, recent)
+    predictor = Fitted(setup, average_rate, refit_every, sharpness, ridge, mirror)
+    return _max(setup, lr, curvature, predictor, recent, balance, distill_weight)
 
 
 Projections = Annotated[int, Field(ge=1, le=16_384)]
@@ -322,7 +348,11 @@ def ranpac(setup: Setup, *, projections: Projections = 2048, ridge: Ridge = 100.
     return ProjectedRidge(setup, projections, ridge)
 
 
+vars(iid)["mixes_tasks"] = True  # asks the runner for the shuffled stream
 vars(ranpac)["freezes"] = True  # makes freeze=true its default
+# Those that regress, with the defaults that differ there. A squared error affords a Newton step.
+vars(er)["regression"] = vars(ocar)["regression"] = {}
+vars(ocar_auto)["regression"] = {"lr": 1.0}
 
 
 def _by_name(*methods: Callable[..., Replay]) -> dict[str, Callable[..., Replay]]:

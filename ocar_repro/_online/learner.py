@@ -16,35 +16,27 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from .._data.arrangement import Arrangement
+from .._build.assembly import build_setup
+from .._build.config import Config, configure
+from .._build.device import choose_device
+from .._build.formats import LEARNER_FORMAT, read_saved
+from .._build.restore import as_network, fit_to, saved_config, saved_form
+from .._build.settings import choose
+from .._build.trainer import Trainer
 from .._data.storage import in_parts
 from .._files import save_tensors
-from .._gpu.graphs import Graphs, capture_on
 from .._gpu.host import upload
 from .._gpu.precision import full_precision
 from .._gpu.streams import in_turn, on_stream, own_stream
-from .._learners.growth import grow_method, require_growable, resize_head
-from .._learners.regression import NEWTON_RATE, REGRESSORS
-from .._learners.replay import Replay, Setup
+from .._learners.growth import require_growable
+from .._learners.setup import Setup
 from .export import exported
 from .inputs import Reader, columns_of
 from .labels import Labels, are_measurements, as_list, as_targets, outputs_for
-from ocar_repro._online.saved import (
-    LEARNER_FORMAT,
-    as_network,
-    fit_to,
-    read_saved,
-    saved_config,
-    saved_form,
-)
+from .._parts.engine import Engine, engine_on
 from .._parts.tokens import require_tokens
-from .._run.config import TASK_KNOWLEDGE, Config, build_setup, configure
-from .._run.machine import choose_device
-from .._run.settings import choose, keywords
-from .._run.trainer import Trainer
 
 # %% ../../nbs/9_source/5_online/04_learner.ipynb #09190675
-_OF_A_RUN = {"tasks", "validation", "short_batch", *keywords(Arrangement)}
 _CHECK_EVERY = 128  # batches, on a GPU, where a check makes the host wait
 
 
@@ -76,11 +68,7 @@ class OnlineLearner:
         graphs: bool = False,
         **settings: Any,
     ) -> None:
-        config = configure("tensors", method, seed, settings=settings, network=as_network(model))
-        if idle := (config.given & _OF_A_RUN) - config.hyperparameters.keys():
-            raise ValueError(f"{min(idle)} is a setting of a run's stream, and here that is yours")
-        if unknown := [k for k in TASK_KNOWLEDGE if config.hyperparameters.get(k, 0) is None]:
-            raise ValueError(f"{config.method.name} has no default for {min(unknown)}: pass one")
+        config = configure(None, method, seed, settings=settings, network=as_network(model))
         self._prepare(config, model, device, graphs)
         numbers, named = self._labels.read(as_list(classes))
         if len(named) < len(numbers):
@@ -89,7 +77,8 @@ class OnlineLearner:
         if likelihood or named:
             kinds = ["categorical"] if named else ["categorical", "gaussian"]
             self._likelihood = choose("likelihood", likelihood or "categorical", kinds)
-            self._require_method_for(self._likelihood)
+        if self._likelihood == "gaussian":
+            config.for_regression()  # or refuse at once
 
     def _prepare(self, config: Config, model: object, device: Any, graphs: bool) -> None:
         self._config = config
@@ -99,10 +88,10 @@ class OnlineLearner:
         floats = next((p.dtype for p in weights if p.is_floating_point()), torch.float32)
         size, expects = config.options.get("image_size"), config.network and config.network.expects
         usual = config.extras.input_size or (expects or {}).get("size")
-        resizes = bool(size) and config.benchmark == "tensors"
+        resizes = bool(size) and config.benchmark in (None, "tensors")
         self._read = Reader(floats, _embeds(self._model), size or usual, resizes)
-        self._graphs = Graphs(self._device, capture_on(self._device) if graphs else None)
-        self._stream = _stream_for(self, self._graphs) if graphs else None
+        self._engine = engine_on(self._device, graphs)
+        self._stream = _stream_for(self, self._engine, self._device) if graphs else None
         self._labels, self._batches = Labels({}), 0
         self._trainer: Trainer | None = None
         self._likelihood = None
@@ -112,9 +101,13 @@ class OnlineLearner:
     @property
     def classes(self) -> list[int | str]:
         "The labels learnt so far, in the order of the columns of `predict_proba`."
-        names, learner = self._labels.by_number, self._trainer and self._trainer.learner
-        is_ordered = isinstance(learner, Replay) and self._likelihood != "gaussian"
-        return [names[number] for number in (learner._rows if is_ordered and learner else names)]
+        names, order = self._labels.by_number, self._trainer and self._trainer.learner.head_labels()
+        return [names[number] for number in order or names] if names else []
+
+    @property
+    def columns(self) -> list[str] | None:
+        "The names of the features, if they came in a table."
+        return self._read.columns
 
     def observe(self, x: Any, y: Any) -> None:
         """Learn from a batch of any size.
@@ -136,7 +129,6 @@ class OnlineLearner:
             outputs, likelihood = setup.model.head.out_features, self._likelihood
             if likelihood is None:
                 likelihood = "gaussian" if are_measurements(values, outputs) else "categorical"
-                self._require_method_for(likelihood)
             if likelihood == "gaussian":
                 targets, new = as_targets(values, outputs), dict[int, int | str]()
             else:
@@ -149,28 +141,20 @@ class OnlineLearner:
                 self._read.form, self._read.columns = form, columns_of(x)
             self._labels.enter(new)
             if needed > outputs:
-                resize_head(trainer.model.head, needed, [self._model] if self._model else [])
-                grow_method(trainer.learner, needed)
+                trainer.grow_head(needed, self._model)
             self._learn(trainer, self._encoded(inputs), targets)
 
     def _build(self, shape: tuple[int, ...], dtype: torch.dtype, outputs: int) -> Setup:
         outputs = 1 if self._model else outputs  # the user's head is taken as it is
         setup = build_setup(self._config, shape, outputs, self._device, dtype)
-        return replace(setup, _graphs=self._graphs)
+        return replace(setup, engine=self._engine)
 
     def _start(self, setup: Setup, likelihood: str) -> Trainer:
-        config, regresses = self._config, likelihood == "gaussian"
-        if regresses and config.method.name == "ocar-auto" and "lr" not in config.given:
-            config = replace(config, hyperparameters=config.hyperparameters | {"lr": NEWTON_RATE})
-        trainer = Trainer(config, setup, regresses)
-        if isinstance(trainer.learner, Replay):
-            trainer.learner._rows |= {number: number for number in self._labels.by_number}
+        config = self._config.for_regression() if likelihood == "gaussian" else self._config
+        trainer = Trainer(config, replace(setup, likelihood=likelihood))
+        trainer.learner.declare_labels(list(self._labels.by_number))
         self._config, self._trainer, self._likelihood = config, trainer, likelihood
         return trainer
-
-    def _require_method_for(self, likelihood: str) -> None:
-        if likelihood == "gaussian" and (name := self._config.method.name) not in REGRESSORS:
-            raise ValueError(f"{name} only classifies: for regression use {', '.join(REGRESSORS)}")
 
     def _learn(self, trainer: Trainer, inputs: Tensor, targets: Tensor) -> None:
         if self._waiting:
@@ -206,6 +190,21 @@ class OnlineLearner:
             raise ValueError("this learner does regression, so it has no classes: use predict")
         return _like(x, self._apply(self._scores, x).softmax(1))
 
+    def predict_with_confidence(self, x: Any) -> tuple[Any, Any]:
+        "What `predict` gives, and each label's probability: None if the method has none."
+        learner = self._learnt().learner
+        if self._likelihood == "gaussian" or not (labels := learner.head_labels()):
+            return self.predict(x), None
+
+        def both(part: Tensor) -> Tensor:
+            scores = learner.class_scores(inputs := self._encoded(part))[:, : len(labels)]
+            numbers = learner.predict_on_device(inputs, scores).cpu()
+            chances = scores.softmax(1).cpu()[numbers[:, None] == torch.tensor(labels)]
+            return torch.stack([numbers.double(), chances.double()], 1)
+
+        numbers, chances = self._apply(both, x).T
+        return self._labels.name(numbers.long(), x), _like(x, chances.float())
+
     def _learnt(self) -> Trainer:
         if not (self._trainer and self._batches):
             raise ValueError("the learner has learnt nothing yet: call observe first")
@@ -217,9 +216,9 @@ class OnlineLearner:
 
     def _scores(self, inputs: Tensor) -> Tensor:
         "Logits for the classes so far, or the targets of a regression."
-        if not isinstance(learner := self._trainer and self._trainer.learner, Replay):
-            raise ValueError(f"{self._config.method.name} gives labels only: use predict")
-        scores = learner.class_scores(self._encoded(inputs))[:, : learner.classes_seen()]
+        assert self._trainer
+        learner = self._trainer.learner
+        scores = learner.class_scores(self._encoded(inputs))[:, : len(learner.head_labels() or ())]
         return scores.to(self._read.floats)
 
     def _apply(self, function: Callable[[Tensor], Tensor], x: Any) -> Tensor:
@@ -308,16 +307,16 @@ class OnlineLearner:
         return f"OnlineLearner({self._config.method.name}, {kind}, {self._batches} batches)"
 
 # %% ../../nbs/9_source/5_online/04_learner.ipynb #02c1cd12
-def _stream_for(learner: OnlineLearner, graphs: Graphs) -> torch.cuda.Stream | None:
-    "A stream for as long as `learner` lives, which is given back once its `graphs` are freed."
+def _stream_for(owner: object, engine: Engine, device: torch.device) -> torch.cuda.Stream | None:
+    "A stream for as long as `owner` lives, which is given back once the graphs are freed."
     held = ExitStack()
-    stream = held.enter_context(own_stream(graphs.device))
+    stream = held.enter_context(own_stream(device))
 
     def give_back() -> None:
         with held, on_stream(stream):
-            graphs.forget()
+            engine.forget()
 
-    weakref.finalize(learner, give_back).atexit = False
+    weakref.finalize(owner, give_back).atexit = False
     return stream
 
 

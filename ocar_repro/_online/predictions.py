@@ -6,71 +6,58 @@ __all__ = ['write_predictions']
 # %% ../../nbs/9_source/5_online/06_predictions.ipynb #b77dd1eb
 import csv
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any, TextIO
 
-import torch
-from torch import Tensor
+from PIL import Image
 
 from .._data.listing import list_images
 from .._data.tables import features_in, read_table
 from .._files import as_cell
-from .._learners.replay import Replay
 from .learner import OnlineLearner
 
 # %% ../../nbs/9_source/5_online/06_predictions.ipynb #4cf65aef
-def _rows(learner: OnlineLearner, x: Tensor) -> list[list[Any]]:
-    method = learner._learnt().learner
-    if learner._likelihood == "gaussian":
-        return [row if isinstance(row, list) else [row] for row in learner.predict(x).tolist()]
-    if not isinstance(method, Replay):
-        return [[label, ""] for label in learner.predict(x).tolist()]
-    logits, classes = learner._apply(learner._scores, x).cpu(), learner.classes
-    if method._predicts_best_score():
-        columns = logits.argmax(1).tolist()
-    else:
-        columns = [classes.index(label) for label in learner.predict(x).tolist()]
-    pairs = zip(columns, logits.softmax(1), strict=True)
-    return [[classes[column], f"{row[column]:.4f}"] for column, row in pairs]
+def _rows(learner: OnlineLearner, names: Sequence[object], x: Any) -> list[list[Any]]:
+    answers, chances = learner.predict_with_confidence(x)
+    rows = [answer if isinstance(answer, list) else [answer] for answer in answers.tolist()]
+    shown = [""] * len(rows) if chances is None else [f"{chance:.4f}" for chance in chances]
+    tails = [[cell] if learner.classes else [] for cell in shown]
+    return [[str(name), *row, *tail] for name, row, tail in zip(names, rows, tails, strict=True)]
 
 
-def _image_batches(
-    learner: OnlineLearner, paths: list[Path], unread: list[Path]
-) -> Iterator[tuple[list[str], Tensor]]:
-    for start in range(0, len(paths), 64):
-        images = {}
-        for path in paths[start : start + 64]:
-            try:
-                images[str(path)] = learner._read([path]).permute(0, 3, 1, 2)
-            except ValueError as error:
-                warnings.warn(str(error), stacklevel=2)
-                unread.append(path)
-        if images:
-            yield list(images), torch.cat(list(images.values()))
+def _image_rows(learner: OnlineLearner, paths: list[Path], unread: list[Path]) -> Iterator[Any]:
+    try:
+        yield from _rows(learner, paths, paths)
+    except ValueError as error:
+        if len(paths) == 1:
+            warnings.warn(str(error), stacklevel=2)
+            unread += paths
+        for path in paths if len(paths) > 1 else ():
+            yield from _image_rows(learner, [path], unread)
 
 
 def write_predictions(learner: OnlineLearner, places: Sequence[Path], out: TextIO) -> None:
     "For the images in `places`, or the rows of those CSV files if the learner takes a table."
-    trainer, unread = learner._learnt(), list[Path]()
-    batches: Iterator[tuple[list[str], Tensor]]
-    if columns := learner._read.columns:
+    unread, writer = list[Path](), csv.writer(out, lineterminator="\n")
+    batches: Iterable[Iterable[list[Any]]]
+    if columns := learner.columns:
         tables = [(place, read_table(place)) for place in places]
-        batches = iter(
-            [([f"{p}:{row}" for row in t.index], features_in(t, columns, p)) for p, t in tables]
-        )
-    elif trainer.dtype == torch.uint8 and trainer.shape[2:] in ((1,), (3,)):
-        paths = [path for place in places for path in list_images(place)]
-        batches = _image_batches(learner, paths, unread)
+        batches = [
+            _rows(learner, [f"{p}:{row}" for row in t.index], features_in(t, columns, p))
+            for p, t in tables
+        ]
+        first = next(iter(batches[0]))
     else:
-        raise ValueError("this learner takes tensors, not files: use OnlineLearner.load in Python")
-    writer, outputs = csv.writer(out, lineterminator="\n"), trainer.model.head.out_features
-    targets = (
-        [f"target_{n + 1}" for n in range(outputs)] if learner._likelihood == "gaussian" else []
-    )
-    writer.writerow(["path", *(targets or ["label", "confidence"])])
-    for names, x in batches:
-        for name, row in zip(names, _rows(learner, x), strict=True):
-            writer.writerow(as_cell(c) if isinstance(c, str) else c for c in (name, *row))
+        (first,) = _rows(learner, [""], [Image.new("RGB", (1, 1))])  # or it takes no pictures
+        paths = [path for place in places for path in list_images(place)]
+        batches = (
+            _image_rows(learner, paths[n : n + 64], unread) for n in range(0, len(paths), 64)
+        )
+    targets = [f"target_{n}" for n in range(1, len(first))]
+    writer.writerow(["path", *(["label", "confidence"] if learner.classes else targets)])
+    for row in chain.from_iterable(batches):
+        writer.writerow(as_cell(cell) if isinstance(cell, str) else cell for cell in row)
     if unread:
         raise ValueError(f"{len(unread)} of the images could not be read, and have no row")

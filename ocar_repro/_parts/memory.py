@@ -80,12 +80,18 @@ class Memory:
         slots = self.filled() if among is None else among
         return slots[torch.randperm(len(slots), generator=self.generator)[:n]]
 
-    def fetch(self, choose: Callable[[], Tensor]) -> Drawn:
-        "What is in the slots that `choose()` returns. That call is made through `on_host`."
+    def fetch(
+        self, choose: Callable[[], Tensor], labels_of: Callable[[Tensor], Tensor] | None = None
+    ) -> Drawn:
+        """What is in the slots that `choose()` returns. That call is made through `on_host`.
+
+        With `labels_of`, the labels are what it gives for those slots.
+        """
 
         def ask() -> tuple[Tensor, Tensor, int]:
             slots = choose()
-            return slots, self.labels[slots], len(self.images)  # growing moves the images
+            labels = labels_of(slots) if labels_of else self.labels[slots]
+            return slots, labels, len(self.images)  # growing moves the images
 
         slots, labels, _ = on_host(ask, self.images.device)
         return Drawn(self.images[slots], labels, slots)

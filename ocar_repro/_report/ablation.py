@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
+from .._build.config import TASK_KNOWLEDGE
+from .._build.extras import with_usual_values
 from .summary import Record, Row, Table, grouped
-from .._run.config import TASK_KNOWLEDGE
-from .._run.extras import with_usual_values
 from ..plots import method_color
 
 # %% ../../nbs/9_source/6_report/04_ablation.ipynb #2f972dec

@@ -20,10 +20,10 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
+from .._build.settings import choose
 from .._files import as_cell, replacing
 from .ablation import ablations, draw_ablation
 from .summary import COLUMNS, TRANSFER, Row, Table, published, recorded, summarise
-from .._run.settings import choose
 from ..plots import method_color, use_style
 
 # %% ../../nbs/9_source/6_report/02_report.ipynb #e05136f4

@@ -18,13 +18,13 @@ from typing import Any
 import pandas as pd
 from pydantic import BaseModel, ValidationError
 
+from .._build.config import TASK_KNOWLEDGE, configure
+from .._build.extras import USUAL_EXTRAS
+from .._build.formats import read_result
+from .._build.presets import BENCHMARKS
 from .._data.arrangement import Arrangement
 from .._learners.methods import METHODS
 from .._parts.metrics import SCHEDULES
-from .._run.benchmarks import BENCHMARKS
-from .._run.config import TASK_KNOWLEDGE, configure
-from .._run.extras import USUAL_EXTRAS
-from .._run.records import read_result
 
 # %% ../../nbs/9_source/6_report/01_summary.ipynb #ace57cb0
 COLUMNS = {  # the field, and the schedules that count

@@ -20,13 +20,13 @@ import torch.nn.functional as F
 from torch import Tensor
 from tqdm import trange
 
+from .._build.assembly import build_learner
+from .._build.config import configure
 from .._files import save_json
 from .._gpu.fleet import Steps, take_turns
 from .._gpu.precision import cuda_settings
 from .._gpu.streams import now, on_stream, own_stream
-from .._learners.ocar import Ocar
 from .._learners.replay import Replay
-from .config import build_learner, configure
 from .machine import versions
 
 # %% ../../nbs/9_source/4_run/09_bench.ipynb #3fa13253
@@ -67,12 +67,12 @@ def mid_stream(
         graphs=graphs,
         kernels=kernels,
     )
-    learner._rows = {label: label for label in range(classes)}
+    learner.declare_labels(list(range(classes)))
     learner.store_batch(*noise(4000, classes, device))
-    if isinstance(learner.preconditioner, Ocar):
-        count = learner.preconditioner.count
-        count.classes, count.since_growth = classes, 1000
-        count.since_renewal = learner.preconditioner.refresh_every
+    state = learner.state_dict()
+    if counters := state.get("preconditioner", {}).get("counters"):  # a renewal is due
+        counters |= {"classes": classes, "since_growth": 1000, "since_renewal": 1000}
+        learner.load_state_dict(state)
     return learner
 
 
@@ -160,10 +160,10 @@ def race_fleet(
                     marks.append(now(device))
                 if index < batches:
                     learner.observe(*batch)
-                    learner._predict_on_device(validation)
+                    learner.predict_on_device(validation)
                 yield
         finally:
-            learner._replayer().forget()
+            learner.setup.engine.forget()
 
     rows = []
     for index, (name, count) in product(range(rounds), {_ALONE: 1, _IN_A_FLEET: size}.items()):

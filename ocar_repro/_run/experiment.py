@@ -6,7 +6,6 @@ __all__ = ['Progress', 'Experiment']
 # %% ../../nbs/9_source/4_run/07_experiment.ipynb #39b14690
 import math
 import time
-from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
@@ -16,9 +15,12 @@ from typing import Any
 
 import pandas as pd
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
+from .._build.assembly import build_setup
+from .._build.config import Config, Network
+from .._build.frozen import encoded
+from .._build.trainer import Trainer
 from .._data.datasets import Dataset, rows_of_each
 from .._data.storage import Images, in_parts
 from .._data.streams import Task, generator_for
@@ -28,10 +30,8 @@ from .._parts import metrics
 from .._parts.inference import extract_features
 from .._parts.probe import probe_predictions
 from .._parts.tokens import require_tokens
-from .config import Config, Network, build_setup, settle
-from .frozen import encoded
 from .sizes import on_device, require_room
-from .trainer import Trainer
+from .stream import settle
 
 # %% ../../nbs/9_source/4_run/07_experiment.ipynb #272104b3
 @dataclass
@@ -85,19 +85,16 @@ class Experiment:
         self._test_hits: Tensor | None = None  # of the latest test
         self.tested, self.may_wait = tested, device.type != "cuda"
         self.is_mixed = "mixed_tasks" in self.config.options
-        self.is_offline = getattr(self.learner, "scored_at_end_only", False)
+        self.is_offline = self.learner.scored_at_end_only
         self.has_anytime_accuracy = not (self.is_mixed or self.is_offline)
         self._validated: tuple[object, Tensor] | None = None
         self._unsettled: list[Callable[[], None]] = []
-
-    def _ask(self, hook: str) -> Any:
-        return getattr(self.learner, hook, lambda: None)()
 
     @property
     def is_finished(self) -> bool:
         scores = self.progress.test_accuracy
         ended = len(scores) == len(self.tasks) and bool(scores[-1])
-        return ended and not self._ask("needs_finishing")
+        return ended and not self.learner.needs_finishing()
 
     def advance(self) -> None:
         "Train on the next batch, or do a piece of the finishing, and evaluate if that is due."
@@ -121,11 +118,11 @@ class Experiment:
             self.settle()
 
     def _finish(self) -> None:
-        if self._ask("needs_finishing"):
+        if self.learner.needs_finishing():
             moment = f"epoch {self.progress.finishing}"
             self._train(lambda: self.trainer.step(self.learner.finish_stream, moment))
             self.progress.finishing += 1
-        if not self._ask("needs_finishing"):
+        if not self.learner.needs_finishing():
             if self.is_offline:
                 self._validate(len(self.tasks))
             self.progress.test_accuracy[-1] = self._test(len(self.tasks))
@@ -136,23 +133,16 @@ class Experiment:
         unsettled, self._unsettled = self._unsettled, []
         for note in unsettled:
             note()
-        failures = getattr(getattr(self.learner, "preconditioner", None), "_failures", None)
-        if isinstance(failures, Tensor):
-            self.progress.failed_factorisations += int(failures)
-            failures.zero_()
+        self.progress.failed_factorisations += self.learner.take_failures()
 
     def _train(self, step: Callable[[], Tensor]) -> None:
-        progress, batch, task = (
-            self.progress,
-            self.progress.batches,
-            len(self.progress.task_train_seconds) - 1,
-        )
-        replays = self.setup._graphs.replays if self.setup._graphs else Counter()
+        progress = self.progress
+        batch, task = progress.batches, len(progress.task_train_seconds) - 1
         span, cpu_started = Span(self.device), time.process_time()
         is_finite = step()
         span.stop()
         progress.train_cpu_seconds += time.process_time() - cpu_started
-        progress.replayed_batches += replays.pop("_passes", 0)
+        progress.replayed_batches += bool(self.setup.engine.take_replays())
 
         def note() -> None:
             _require(is_finite, "loss", batch)
@@ -166,7 +156,7 @@ class Experiment:
     def _validate(self, task: int) -> None:
         "Add to the curve while in `task`."
         progress, batch = self.progress, self.progress.batches
-        sets, version = [t.validation for t in self._seen(task)], self._ask("prediction_version")
+        sets, version = [t.validation for t in self._seen(task)], self.learner.prediction_version()
         if version is None or not self._validated or self._validated[0] != (version, len(sets)):
             self._validated = (version, len(sets)), self._hits(*self.train, sets)
         hits = self._validated[1]
@@ -213,7 +203,7 @@ class Experiment:
         "Whether each image of the `sets` is predicted rightly, left on the device."
         if self.may_wait:
             self.settle()
-        predict = getattr(self.learner, "_predict_without_waiting", self.learner.predict)
+        predict = self.learner.predict_on_device
         rows, span = torch.cat(sets), Span(self.device)
         with self.trainer.seeded("evaluation"), torch.no_grad():
             guesses = torch.cat([predict(x) for x in self._read(images, rows)])
@@ -238,11 +228,6 @@ class Experiment:
         self.learner.load_state_dict(learner)
         self.progress, self._validated, self._test_hits = Progress(**progress), None, None
 
-    def release(self) -> None:
-        "Free the graphs now, and not whenever the collector comes by."
-        if self.setup._graphs:
-            self.setup._graphs.forget()
-
     def curve(self) -> pd.DataFrame:
         self.settle()
         return pd.DataFrame(self.progress.curve, columns=metrics.CURVE_COLUMNS)
@@ -254,10 +239,9 @@ class Experiment:
         (images, labels), (test_images, test_labels) = self.train, self.test
 
         def extract(images: Images, rows: Tensor, view: Callable[[Tensor], Tensor]) -> Tensor:
-            network, half = self.setup.model.features, self.setup._half
+            network, half = self.setup.model.features, self.setup.engine.half
             parts = [extract_features(network, x, view, half) for x in self._read(images, rows)]
-            if getattr(self.learner, "_has_unit_features", False):
-                parts = [F.normalize(part) for part in parts]
+            parts = list(map(self.learner.probe_features, parts))
             _require((features := torch.cat(parts)).isfinite().all(), "features", self.starts[-1])
             return features
 

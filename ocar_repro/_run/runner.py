@@ -16,21 +16,24 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
+from .._build.assembly import describe_network, describe_weights
+from .._build.config import Config, Network, configure
+from .._build.device import choose_device
+from .._build.formats import RESULT_FORMAT
+from .._build.settings import Settings, checked
 from .._data.datasets import Dataset
 from .._gpu.fleet import Steps, take_turns
+from .._learners.unsaved import UnsavedState
 from .._parts.inference import backend
 from .._parts.limits import Tasks, Workers
 from .._parts.metrics import average_anytime_accuracy, transfer, worst_case_accuracy
 from . import machine
-from .benchmarks import BENCHMARKS
-from .config import Config, Network, configure, describe_network, describe_weights
 from .experiment import Experiment
-from .records import RESULT_FORMAT, RunFolder
-from .settings import Settings, checked
+from .records import RunFolder
 from .signals import deferred_signals, interruptible
 from .sizes import on_device
+from .stream import benchmark_of
 from .tensorboard import logging_to, require_tensorboard
-from .unsaved import UnsavedState
 
 # %% ../../nbs/9_source/4_run/08_runner.ipynb #c726179d
 _CHECKPOINT_SECONDS = 60
@@ -68,7 +71,7 @@ def train(experiment: Experiment, folder: RunFolder | None, shows_progress: bool
             save()
             raise
         finally:
-            experiment.release()
+            experiment.setup.engine.forget()  # now, and not whenever the collector comes by
 
 
 def _engine(experiment: Experiment, fleet: int) -> dict[str, Any]:
@@ -78,7 +81,7 @@ def _engine(experiment: Experiment, fleet: int) -> dict[str, Any]:
         "replayed_batches": done.replayed_batches,
         "fleet": fleet,
         "training_precision": "tf32" if experiment.device.type == "cuda" else "float32",
-        "evaluation_precision": "float16" if experiment.setup._half else "as in training",
+        "evaluation_precision": "float16" if experiment.setup.engine.half else "as in training",
         "deterministic_cudnn": experiment.device.type == "cuda",
         "failed_factorisations": done.failed_factorisations,
     }
@@ -174,7 +177,7 @@ def _is_path(data: object) -> bool:
 
 
 def load_data(config: Config, data: Any, test_data: Any = None) -> Dataset:
-    load = BENCHMARKS[config.benchmark].load
+    load = benchmark_of(config).load
     if config.benchmark == "tensors" and not _is_path(data):
         return load(data, test_data, **config.options_of(load))
     if config.benchmark == "tensors" or not _is_path(data) or test_data is not None:
@@ -302,7 +305,7 @@ def run(
     benchmark = benchmark or ("csv" if is_table else "cifar100" if _is_path(data) else "tensors")
     name, unnamed = (network, None) if isinstance(network, str) else (None, network)
     config = configure(benchmark, method, seed, eval, set, name)
-    place = machine.choose_device(device)
+    place = choose_device(device)
     if tensorboard:
         require_tensorboard(out)
     if not (on_evaluation is None or callable(on_evaluation)):

@@ -10,11 +10,11 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from .._build.config import Config
+from .._build.device import memory_of
 from .._data.datasets import Dataset
 from .._parts.networks import mlp
-from .benchmarks import BENCHMARKS
-from .config import Config
-from .machine import memory_of
+from .stream import benchmark_of
 
 # %% ../../nbs/9_source/4_run/11_sizes.ipynb #1656b7af
 _BYTES_A_PIXEL = 400
@@ -37,7 +37,7 @@ def require_room(
     replayed = min(stored, config.hyperparameters.get("replay_size", rules.replay_size))
     needs = {"memory_size": stored * math.prod(shape) * dataset.train_images.dtype.itemsize}
     is_image = len(shape) == 3 and min(shape[:2]) >= 32
-    if is_our_network and is_image and BENCHMARKS[config.benchmark].network is not mlp:
+    if is_our_network and is_image and benchmark_of(config).network is not mlp:
         pixels = (min(rules.batch_size, count) + replayed) * shape[0] * shape[1]
         needs["batch_size and replay_size"] = pixels * _BYTES_A_PIXEL
     if (total := sum(needs.values())) > (room := memory_of(device)):

@@ -14,13 +14,14 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
-from .._run.benchmarks import BENCHMARKS
-from .._run.config import configure, known_settings, settle
-from .._run.named_network import find_network
-from .._run.own_method import Method, find_method
+from .._build.config import configure, known_settings
+from .._build.named_network import find_network
+from .._build.own_method import Method, find_method
+from .._build.presets import BENCHMARKS
+from .._build.settings import choose, pairs
 from .._run.records import RunFolder
 from .._run.runner import answers, load_data
-from .._run.settings import choose, pairs
+from .._run.stream import settle
 from .._run.tensorboard import require_tensorboard
 
 # %% ../../nbs/9_source/5_sweep/01_grid.ipynb #6e65db9f

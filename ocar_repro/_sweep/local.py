@@ -13,8 +13,8 @@ from pathlib import Path
 
 from tqdm import tqdm
 
+from .._build.device import choose_device, devices_like
 from .._gpu.fleet import DeviceFailure
-from .._run.machine import choose_device, devices_like
 from .._run.signals import deferred_signals
 from .grid import Job, command_of, in_fleets
 

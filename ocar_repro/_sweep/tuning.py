@@ -20,18 +20,19 @@ from optuna.distributions import FloatDistribution, IntDistribution
 from optuna.storages.journal import JournalFileBackend, JournalFileOpenLock, JournalStorage
 from optuna.trial import FrozenTrial, TrialState
 
+from .._build.config import TASK_KNOWLEDGE, Config, known_settings
+from .._build.device import devices_like
+from .._build.settings import checked, choose, pairs
 from .._data.datasets import Dataset
 from .._gpu.fleet import Steps, take_turns
 from .._parts.limits import Rate, Share
 from .._parts.metrics import average_anytime_accuracy
-from .._run.config import TASK_KNOWLEDGE, Config, known_settings, settle
 from .._run.experiment import Experiment
-from .._run.machine import devices_like
 from .._run.records import RunFolder
 from .._run.runner import train
-from .._run.settings import checked, choose, pairs
 from .._run.signals import deferred_signals
 from .._run.sizes import on_device
+from .._run.stream import settle
 
 # %% ../../nbs/9_source/5_sweep/04_tuning.ipynb #2a7932bf
 Space = dict[str, Any]
