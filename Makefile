@@ -29,7 +29,7 @@ pretend-gpu: .venv/installed-dev
 # The part of that which a first use of a GPU meets. With PRETEND_NEEDED set, it may not be skipped.
 first-gpu-run: .venv/installed-dev
 	$(ONE_THREAD) $(PRETEND) $(if $(PRETEND_NEEDED),,--if-possible) sh -c \
-		'$(BIN)/pytest -q tests/test_cuda.py && $(BIN)/python tools/run_notebooks.py $(LIVE_RUN)'
+		'$(BIN)/pytest -q tests/gpu/test_cuda.py && $(BIN)/python tools/run_notebooks.py $(LIVE_RUN)'
 
 # The stages that use one core go first, so that those that use every core can fill the end.
 test: quarto

@@ -8,6 +8,7 @@ import shutil
 import subprocess
 import sys
 import zipfile
+from importlib.util import resolve_name
 from pathlib import Path
 
 import pandas as pd
@@ -18,32 +19,72 @@ from ocar_repro._report.report import as_markdown, sections
 from ocar_repro._report.summary import summarise
 
 ROOT = Path(__file__).parents[1]
-SPEED = {"_cpu", "_gpu"}
-MAY_IMPORT = {
-    "_cpu": {"_files"},
-    "_gpu": set(),
-    "_curvature": SPEED,
-    "_parts": SPEED,
-    "_data": {"_files", "_parts"},
-    "_learners": {"_curvature", "_parts", *SPEED},
-    "_run": {"_files", "_parts", "_data", "_learners", *SPEED},
-    "_online": {"_files", "_parts", "_data", "_learners", "_run", "_gpu"},
-    "_sweep": {"_files", "_parts", "_data", "_run", "_gpu"},
-    "_report": {"_files", "_parts", "_data", "_learners", "_run", "plots"},
+# A room imports only from the rows below its own.
+ROWS = [
+    ["__main__", "__init__"],
+    ["cli"],
+    ["_commands"],
+    ["_sweep", "_report"],
+    ["plots"],
+    ["_run", "_online"],
+    ["_build"],
+    ["_learners", "_data"],
+    ["_curvature", "_parts"],
+    ["_gpu", "_cpu"],
+    ["_files"],
+]
+ROW_OF = {room: row for row, rooms in enumerate(ROWS) for room in rooms}
+MODULES = {
+    ".".join(path.relative_to(ROOT).with_suffix("").parts): path.read_text(encoding="utf-8")
+    for path in ROOT.glob("ocar_repro/**/*.py")
+    if path.name != "_modidx.py"
 }
 
 
-@pytest.mark.parametrize("package", [p.parent.name for p in ROOT.glob("ocar_repro/*/__init__.py")])
-def test_imports_run_one_way(package):
-    modules = list((ROOT / "ocar_repro" / package).glob("*.py"))
-    assert len(modules) > 1
-    for path in modules:
-        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
-            if isinstance(node, ast.ImportFrom) and node.level:
-                module = node.module or node.names[0].name
-                name = module if node.level == 2 else f"{package}.{module}"
-                assert name.split(".")[0] in {package, *MAY_IMPORT[package]}, path
-                assert package != "_learners" or name != "_parts.metrics", path
+def wrong_imports(module, source):
+    room, names = module.split(".")[1], []
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Import):
+            names += [alias.name for alias in node.names]
+        elif isinstance(node, ast.ImportFrom):
+            base = resolve_name("." * node.level + (node.module or ""), module.rpartition(".")[0])
+            names += [f"{base}.{alias.name}" for alias in node.names]
+    ours = {name for name in names if name.split(".")[0] == "ocar_repro"} - {
+        "ocar_repro.__version__"
+    }
+    rooms = {name: f"{name}.".split(".")[1] for name in ours}
+    wrong = [n for n, to in rooms.items() if to != room and ROW_OF.get(to, 0) <= ROW_OF[room]]
+    return wrong + [n for n in ours if room == "_learners" and "_parts.metrics" in n]
+
+
+def test_imports_run_one_way():
+    assert {module.split(".")[1] for module in MODULES} == ROW_OF.keys()
+    assert [n for module, source in MODULES.items() for n in wrong_imports(module, source)] == []
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "from .._run.runner import run",
+        "from .. import plots",
+        "from ocar_repro._run import bench",
+        "from ocar_repro import run",
+        "def f():\n    import ocar_repro._sweep.grid",
+    ],
+)
+def test_every_spelling_of_a_wrong_import_is_seen(line):
+    assert wrong_imports("ocar_repro._online.learner", line)
+
+
+@pytest.mark.parametrize("room", ["_run", "_online"])
+def test_the_callers_of_a_learner_neither_probe_it_nor_touch_its_private_names(room):
+    for module, source in MODULES.items():
+        if module.startswith(f"ocar_repro.{room}."):
+            assert not re.search(r"(getattr|hasattr|isinstance|vars)\([\w.]*learner\b", source)
+            private = re.findall(
+                r"(\w+|\))\._[a-z]\w*", re.sub(r"^ *from .*", "", source, flags=re.M)
+            )
+            assert set(private) <= {"self"}, module
 
 
 def test_the_wheel_works_outside_the_checkout(tmp_path):
@@ -92,12 +133,11 @@ sys.exit(command.load()(["demo", "--out", "demo"]))
 @pytest.mark.parametrize(
     ("page", "folder"),
     [
-        ("4_evidence/03_cifar100", "cifar100"),
-        ("4_evidence/10_pretrained", "cifar100-frozen"),
-        ("4_evidence/05_all_methods", "cifar100-first-tasks"),
+        ("4_evidence/03_cifar100", "runs/cifar100"),
+        ("4_evidence/05_all_methods", "studies/first-tasks"),
         *[
-            ("4_evidence/06_other_benchmarks", f)
-            for f in ("mnist", "rotated-mnist", "tinyimagenet")
+            ("4_evidence/06_other_benchmarks", f"runs/{name}")
+            for name in ("mnist", "rotated-mnist", "tinyimagenet")
         ],
     ],
 )

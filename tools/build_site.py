@@ -1,5 +1,6 @@
 """Render the notebooks, with their stored outputs, into _docs/."""
 
+import csv
 import os
 import re
 import shutil
@@ -20,6 +21,20 @@ WIDGET_LOADER = re.compile(
 WHEEL_LINK = """<p class="page-links"><a href="downloads/{wheel}" download>
 <i class="bi bi-box-seam"></i> Download the package</a> <span>to <code>pip install</code>
 without a clone</span></p>"""
+
+
+REDIRECT = """<!DOCTYPE html><html lang="en"><meta charset="utf-8"><title>Moved</title>
+<script>location.replace("{to}" + location.hash)</script>
+<meta http-equiv="refresh" content="0; url={to}"><a href="{to}">This page has moved.</a></html>"""
+
+
+def write_redirects() -> None:
+    """Links to the pages of an earlier release lead to where those are now."""
+    with (NBS / "moved.csv").open(encoding="utf-8") as file:
+        for row in csv.DictReader(file):
+            (path := OUT / f"{row['old']}.html").parent.mkdir(parents=True, exist_ok=True)
+            with path.open("x", encoding="utf-8") as page:
+                page.write(REDIRECT.format(to="../" * row["old"].count("/") + f"{row['new']}.html"))
 
 
 def addresses(settings: dict[str, str]) -> tuple[str, str]:
@@ -75,6 +90,7 @@ def main() -> None:
         if page == Path("index.ipynb"):
             links += WHEEL_LINK.format(wheel=wheel)
         path.write_text(html[:end] + links + html[end:], encoding="utf-8")
+    write_redirects()
 
 
 if __name__ == "__main__":

@@ -70,9 +70,10 @@ def problems(site: Path) -> Iterator[str]:
     searched = {entry["href"] for entry in json.loads((site / "search.json").read_bytes())}
     for path, page in pages.items():
         name = path.relative_to(site).as_posix()
-        found = [*broken_links(path, page, anchors), *unusable_download(path, page, site)]
-        if path not in listed:
-            found.append("not in the sidebar (nbs/_quarto.yml)")
+        found = list(broken_links(path, page, anchors))
+        if not page.select_one("meta[http-equiv=refresh]"):  # a page that has moved
+            found += unusable_download(path, page, site)
+            found += [] if path in listed else ["not in the sidebar (nbs/_quarto.yml)"]
         for section in page.select("section.level2[id]"):
             if f"{name}#{section['id']}" not in searched:
                 found.append(f"search does not know #{section['id']}")

@@ -1,4 +1,4 @@
-"""Summarise results/cifar100 in the package, so that the book's results need no clone."""
+"""Summarise results/runs/cifar100 in the package, so that the book's results need no clone."""
 
 import csv
 import json
@@ -17,5 +17,5 @@ def summary(folder: Path) -> list[list[object]]:
 if __name__ == "__main__":
     with open("ocar_repro/recorded.csv", "w", encoding="utf-8", newline="") as file:
         csv.writer(file, lineterminator="\n").writerows(
-            [FIELDS, *summary(Path("results/cifar100"))]
+            [FIELDS, *summary(Path("results/runs/cifar100"))]
         )

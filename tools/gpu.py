@@ -37,7 +37,7 @@ VARIANTS: dict[str, dict[str, Any]] = {
     "ocar-max-wide": {  # the protocol of the best figures in other papers
         "method": "ocar-max",
         "settings": {"tasks": 10, "replay_size": 64, "passes": 1},
-        "network": f"{ROOT / 'benchmarks/wide_resnet.py'}:resnet18",
+        "network": f"{ROOT / 'benchmarks/studies/wide_resnet.py'}:resnet18",
     },
 }
 HEAVY = ["scr", "ocm", "onpro"]  # one of them keeps a card busy
@@ -121,7 +121,7 @@ def run_benchmarks(results: Path, graphs: bool, fleet: int, deadline: float) -> 
     bench = ["-m", "ocar_repro", "bench", "--classes=100", "--rounds=3", f"--fleet={fleet}"]
     commands = {"bench": bench}
     if all(map(find_spec, ["avalanche", "nngeometry", "curvlinops"])):
-        commands["peers"] = ["benchmarks/peers.py", "--classes=100"]
+        commands["peers"] = ["benchmarks/speed/peers.py", "--classes=100"]
     for name, command in commands.items():
         if not (out := results / f"{name}{'' if graphs else '-eager'}.json").exists():
             call([*command, "--device=cuda", *["--graphs"] * graphs, f"--out={out}"], deadline)

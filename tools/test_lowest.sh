@@ -10,5 +10,4 @@ install=("$venv/bin/uv" pip install -q --python "$venv/bin/python")
 "${install[@]}" pytest pytest-xdist hypothesis beautifulsoup4 mistune timm tensorboard
 # Left out are the tests of our tools and against peers, whose requirements would raise ours.
 OMP_NUM_THREADS=1 "$venv/bin/python" -m pytest -q --numprocesses logical --disable-warnings \
-  --ignore tests/test_site_check.py --ignore tests/test_notebook_runner.py \
-  --ignore tests/test_book.py -k "not nngeometry and not curvlinops and not wheel" "$@"
+  --ignore tests/site -k "not nngeometry and not curvlinops and not wheel" "$@"

@@ -1,0 +1,107 @@
+"""Meta tensors hold no values, so a step that runs on them never reads one back to the host."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from ocar_repro import run
+from ocar_repro._build.assembly import build_learner
+from ocar_repro._build.config import configure
+from ocar_repro._learners.methods import METHODS
+from ocar_repro._parts.engine import Engine
+from ocar_repro._run import bench
+from ocar_repro._run.experiment import Experiment
+from ocar_repro._run.runner import load_data
+
+
+def tensors_in(state):
+    if isinstance(state, dict):
+        return [t for key, value in state.items() if key != "random" for t in tensors_in(value)]
+    return [state] if isinstance(state, torch.Tensor) else []
+
+
+def trained(benchmark, method, device, batches=2, **settings):
+    shape = (32, 32, 3) if benchmark == "cifar100" else (8, 8, 1)
+    config = configure(benchmark, method, settings={"passes": 1} | settings)
+    learner, generator = build_learner(config, shape, 10, torch.device(device)), torch.Generator()
+    for index in range(batches):
+        images = torch.randint(256, (10, *shape), dtype=torch.uint8, generator=generator)
+        loss = learner.observe(images.to(device), torch.arange(10) % 3 + 3 * (index > 0))
+    return learner, loss
+
+
+# OnPro reads its prototypes back, to choose what to replay.
+@pytest.mark.parametrize(
+    ("benchmark", "method"),
+    [("cifar100", "ocar"), ("cifar100", "lpr"), *[("digits", m) for m in METHODS if m != "onpro"]],
+)
+def test_a_batch_stays_on_the_device_and_never_waits(benchmark, method):
+    exact = {"fisher": "exact"} if method == "ocar" and benchmark == "digits" else {}
+    eager = {"lpr": {"refresh_passes": 1}, "ocm": {"teacher_every": 1}, "mir": {"replay_size": 2}}
+    eager["er-lwf"] = eager["ocm"]
+    learner, loss = trained(benchmark, method, "meta", 3, **exact | eager.get(method, {}))
+    state = learner.state_dict()
+    placed = [loss, state["memory"]["images"], *tensors_in(state["model"])]
+    curvature = tensors_in(state.get("preconditioner"))
+    assert bool(curvature) == method.startswith(("ocar", "lpr"))
+    assert all(tensor.is_meta for tensor in placed + curvature)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("method", METHODS)
+def test_cuda_learns_what_the_cpu_does(method):
+    few = {"replay_size": 2} if method in ("ocm", "onpro") else {}  # each has 32 views
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        cpu, cuda = (
+            trained("cifar100", method, device, **few)[0].setup.model for device in ("cpu", "cuda")
+        )
+    assert_close(cuda.state_dict(), cpu.state_dict(), rtol=0.02, atol=5e-3, check_device=False)
+
+
+@pytest.mark.gpu
+def test_cuda_benchmark_runs():
+    device = torch.device("cuda")
+    table = bench.summarise(bench.race(bench.our_contenders(5, device), 5, 1, device))
+    assert len(table) == 6 and (table["ms a batch"] > 0).all()
+
+
+@pytest.mark.gpu
+@pytest.mark.real_data
+def test_half_precision_scores_within_a_tenth_of_a_point():
+    config, device = configure("cifar100", "er", eval="tasks"), torch.device("cuda")
+    experiment = Experiment(config, load_data(config, None), device, 1, tested=False)
+    while not experiment.is_finished:
+        experiment.advance()
+    rows = torch.cat(experiment.tasks[0].batches)
+    images, labels = experiment.train[0][rows], experiment.train[1][rows]
+    learner, accuracies = experiment.learner, []
+    for half in (True, False):
+        learner.setup = replace(learner.setup, engine=Engine(half=half))
+        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+            guesses = [learner.predict(images.roll(shift, 2)) for shift in range(-2, 3)]
+        accuracies.append(100 * (torch.stack(guesses) == labels).float().mean())
+    assert accuracies[1] > 40 and abs(accuracies[0] - accuracies[1]) < 0.1
+
+
+def test_half_precision_rounds_the_features_and_returns_float32():
+    learner, _ = trained("cifar100", "er", "cpu", batches=1)
+    images, features = torch.randint(256, (2, 32, 32, 3)).byte(), learner.setup.model.features
+    full = learner.evaluate_network(features, images)
+    learner.setup = replace(learner.setup, engine=Engine(half=True))
+    half = learner.evaluate_network(features, images)
+    assert half.dtype == torch.float32 and 0 < (half - full).norm() < 0.01 * full.norm()
+
+
+def test_failed_factorisations_reach_the_record(monkeypatch):
+    def failing(matrix):
+        return matrix, torch.ones(len(matrix), dtype=torch.int32)
+
+    options = {"benchmark": "digits", "stop_after_task": 1, "no_probe": True, "quiet": True}
+    options |= {"set": {"refresh_every": 1, "lr": 1e-3}, "device": "cpu", "eval": "tasks"}
+    assert run(**options)["engine"]["failed_factorisations"] == 0
+    monkeypatch.setattr(torch.linalg, "cholesky", lambda _: torch.linalg.inv(torch.zeros(1, 1)))
+    monkeypatch.setattr(torch.linalg, "cholesky_ex", failing)
+    count = run(**options)["engine"]["failed_factorisations"]
+    assert count >= 20 * 6 and count % 6 == 0  # two factors for each of three layers, each batch

@@ -1,0 +1,130 @@
+"""Reports over folders that hold other things, and over many settings."""
+
+import csv
+import json
+import re
+import shutil
+import subprocess
+
+import pytest
+from matplotlib.figure import Figure
+
+from ocar_repro._report import report, summary
+from ocar_repro.cli import main
+
+
+@pytest.fixture
+def record(request, tmp_path):
+    """Writes a real record with some fields changed, and returns its path."""
+    real = (request.config.rootpath / "results/runs/cifar100/er/seed0/result.json").read_text()
+    made = []
+
+    def make(settings=(), **fields):
+        contents = json.loads(real)
+        contents["config"] |= dict(settings)
+        made.append(tmp_path / f"runs/{len(made):03}/result.json")
+        made[-1].parent.mkdir(parents=True)
+        made[-1].write_text(json.dumps(contents | fields))
+        return made[-1]
+
+    return make
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        lambda make: make().write_text('{"loss": 0.3}'),
+        lambda make: make().write_text("[1, 2]"),
+        lambda make: make().write_text('{"format": 1, "benchm'),
+        lambda make: make().write_text("[" * 200_000),
+        lambda make: make().write_bytes(b"\xff\x00\x80"),
+        lambda make: ((path := make()).unlink(), path.mkdir()),
+        lambda make: make(format=99),
+        lambda make: make(config=3),
+        lambda make: make(data={}),
+        lambda make: make(acc="high"),
+        lambda make: make(eval="often"),
+        lambda make: make(test_accuracy=None),
+    ],
+)
+def test_a_foreign_or_damaged_record_is_named_and_left_out(spoil, record, tmp_path):
+    spoil(record)
+    named = pytest.warns(UserWarning, match=r"left out of the report: .*000.result\.json")
+    with named, pytest.raises(FileNotFoundError, match="no finished run"):
+        summary.summarise(tmp_path)
+    ours = record()
+    with pytest.warns(UserWarning, match=r"000.result\.json"):
+        ((row,),) = (table.rows for table in summary.summarise(tmp_path))
+    assert [r["path"] for r in row.records] == [str(ours.parent)]
+
+
+def test_the_command_warns_and_reports(record, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(report, "_MOST_FIGURES", 0)
+    record(), (foreign := record()).write_text("{}")
+    assert main(["report", str(tmp_path)]) == 0
+    said = capsys.readouterr()
+    assert str(foreign) in said.err and "31.3" in said.out
+
+
+def test_rows_that_differ_have_different_labels(record, tmp_path):
+    record(), record({"method_code": "abc"}), record({"passes": 1})
+    labels = [row.label for row in summary.summarise(tmp_path)[0].rows]
+    assert labels == ["er (passes=1)", "er (passes=3)", "er (passes=3, method_code=abc)"]
+
+
+def test_other_first_weights_on_one_seed_are_another_row(record, tmp_path):
+    record(first_weights="a"), record(first_weights="b", seed=1)
+    assert [row.label for row in summary.summarise(tmp_path)[0].rows] == ["er"]
+    record(first_weights="b", acc=50)
+    rows = {row.label: len(row.by_seed("Acc")) for row in summary.summarise(tmp_path)[0].rows}
+    assert rows == {"er (first_weights=a)": 1, "er (first_weights=b)": 2}
+
+
+def test_a_long_table_is_whole_and_its_best_rows_are_drawn(record, tmp_path):
+    for index in range(50):
+        record({"lr": index + 1}, acc=index)
+    (table,) = summary.summarise(tmp_path)
+    rows = csv.DictReader(report.as_csv([table], "er (lr=1)").splitlines())
+    paired = {row["method"]: float(row["paired"]) for row in rows if row["metric"] == "Acc"}
+    assert paired == {f"er (lr={index + 1})": index for index in range(50)}
+    report.draw_metrics(table, figure := Figure())
+    drawn = [label.get_text() for label in figure.axes[0].get_yticklabels()]
+    assert drawn == [f"er (lr={lr})" for lr in range(50, 10, -1)]
+    assert "40 of 50 rows" in figure.get_suptitle()
+    report.draw_tasks(table, figure := Figure())
+    assert len({(line.get_color(), line.get_marker()) for line in figure.axes[0].lines}) == 20
+
+
+def test_the_longest_tables_are_drawn_and_no_earlier_figure_stays(record, tmp_path, monkeypatch):
+    monkeypatch.setattr(report, "_MOST_FIGURES", 1)
+    record({"memory_size": 1}), record({"memory_size": 2}), record({"memory_size": 2, "lr": 1})
+    (out := tmp_path / "out").mkdir()
+    (out / "table7-tasks.png").touch(), (out / "table of mine.png").touch()
+    assert "1 longest of the 2 tables" in report.write_report(tmp_path, out)
+    drawn = sorted(path.stem for path in out.glob("*.png"))
+    assert drawn == ["ablation1-lr", "table of mine", "table2-metrics", "table2-tasks"]
+
+
+@pytest.mark.skipif(not all(map(shutil.which, ["pdflatex", "pdftotext"])), reason="needs LaTeX")
+def test_latex_prints_every_row_of_long_and_many_tables(record, tmp_path, monkeypatch):
+    monkeypatch.setattr(report, "_MOST_FIGURES", 0)
+    for index in range(1, 71):
+        record({"lr": index}), record({"memory_size": index})
+    report.write_report(tmp_path / "runs", tmp_path)
+    start = r"\documentclass{article}\usepackage{booktabs,graphicx}\begin{document}"
+    (tmp_path / "paper.tex").write_text(start + r"\input{report}\end{document}")
+
+    def output(*command):
+        return subprocess.check_output(command, cwd=tmp_path, encoding="utf-8", errors="replace")
+
+    assert "too large" not in output("pdflatex", "-interaction=nonstopmode", "paper.tex")
+    printed = output("pdftotext", "-raw", "paper.pdf", "-")
+    for key in ("lr", "size"):
+        assert set(map(int, re.findall(rf"{key}=(\d+)", printed))) == set(range(1, 71))
+
+
+def test_too_many_runs_are_refused(record, tmp_path, monkeypatch):
+    monkeypatch.setattr(summary, "MOST_RUNS", 1)
+    record(), record()
+    with pytest.raises(ValueError, match="over 1 runs"):
+        summary.summarise(tmp_path)

@@ -1,0 +1,72 @@
+"""The programs and the files of earlier releases."""
+
+import json
+import zipfile
+from pathlib import Path
+
+import optuna
+import pytest
+import torch
+from stored import write_34afe33 as second
+from stored.write_144b358 import METHODS, STUDY, train
+
+from ocar_repro import OnlineLearner, load_runs
+from ocar_repro._run import bench
+from ocar_repro.cli import main
+
+ROOT = Path(__file__).parents[2]
+CORRECTED = {"scr", "ocm", "onpro"}  # their crops now follow the authors' code
+
+
+@pytest.fixture
+def stored(tmp_path):
+    for release in ("144b358", "34afe33"):
+        with zipfile.ZipFile(ROOT / f"tests/stored/{release}.zip") as archive:
+            archive.extractall(tmp_path)
+    return tmp_path
+
+
+@pytest.mark.parametrize("name", second.METHODS)
+def test_a_run_of_ours_goes_on_as_34afe33_would_have(name, stored):
+    aaa, chances = torch.load(stored / "expected.pt")[f"run of {name}"]
+    assert second.train(name, stored / name, 2)["aaa"] == pytest.approx(aaa, abs=1)
+    learner = OnlineLearner.load(stored / name, second.network())
+    ours = learner.predict_proba(second.samples(name)[0][::10])
+    torch.testing.assert_close(ours, chances, atol=2e-3, rtol=0)
+
+
+@pytest.mark.parametrize("name", second.LEARNERS)
+def test_a_saved_learner_predicts_and_goes_on_as_34afe33_would_have(name, stored):
+    learner = OnlineLearner.load(stored / f"{name} learner.pt", second.network())
+    expected = torch.load(stored / "expected.pt")[name]
+    torch.testing.assert_close(second.answers(learner, name), expected, atol=2e-3, rtol=1e-4)
+
+
+@pytest.mark.parametrize("name", METHODS)
+def test_a_run_goes_on_as_the_release_would_have(name, stored):
+    before, end = json.loads((stored / name / "result.json").read_text()), f"{name}.pt"
+    assert train(name, stored / name, 1) == before | {"forgetting": None, "backward_transfer": None}
+    result, end = train(name, stored / name, 2), torch.load(stored / end)
+    assert result["tasks"] == 2 and result["test_accuracy"][0] == before["test_accuracy"][0]
+    if name not in CORRECTED:
+        weights = torch.load(stored / name / "checkpoint.pt")["learner"]["model"]
+        torch.testing.assert_close(weights, end["weights"], atol=2e-4, rtol=1e-3)
+        assert result["aaa"] == pytest.approx(end["aaa"], abs=1)
+        assert result["probed_acc"] == pytest.approx(end["probed_acc"], abs=4)  # one image
+
+
+def test_records_are_read(stored):
+    assert len(load_runs(stored)) == len({*METHODS, *second.METHODS, "private"})  # a user's method
+
+
+def test_a_study_goes_on(stored, capsys):
+    assert main([*STUDY, "--trials", "3", "--out", str(stored / "study")]) == 0
+    assert capsys.readouterr().out.startswith("trial 3:")
+    journal = optuna.storages.journal.JournalFileBackend(str(stored / "study/study.log"))
+    study = optuna.load_study(study_name="ocar", storage=optuna.storages.JournalStorage(journal))
+    assert len(study.trials) == 3
+
+
+def test_a_benchmark_is_read(request):
+    record = json.loads((request.config.rootpath / "results/timing/cpu.json").read_text())
+    assert record["format"] == 1 and bench.summarise(record["timings"])["× ER"][100]["ER"] == 1
