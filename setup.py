@@ -23,7 +23,8 @@ setup(
     package_data={"ocar_repro": ["py.typed", "*.csv", "_cpu/*.c", "_cpu/*.h", "_data/*.npz"]},
     install_requires=settings["requirements"].split(),
     extras_require={
-        extra: settings[f"{extra}_requirements"].split() for extra in ("dev", "timm", "tensorboard")
+        extra: settings[f"{extra}_requirements"].split()
+        for extra in ("dev", "timm", "tensorboard", "transformers")
     },
     entry_points={
         "console_scripts": settings["console_scripts"].split(),

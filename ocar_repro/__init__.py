@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from ._learners.losses import Step as Step, ace_loss as ace_loss
     from ._learners.losses import distillation_loss as distillation_loss, replay_loss as replay_loss
     from ._learners.parts.average import Averaged as Averaged
-    from ._learners.parts.max import Fitted as Fitted
+    from ._learners.parts.fitted import Fitted as Fitted
     from ._learners.parts.ocar import Ocar as Ocar
     from ._learners.replay import Replay as Replay
     from ._learners.setup import Setup as Setup
@@ -31,7 +31,7 @@ _NAMES = {
     "._learners.base": "Learner Part Predictor",
     "._learners.losses": "Step ace_loss distillation_loss replay_loss",
     "._learners.parts.average": "Averaged",
-    "._learners.parts.max": "Fitted",
+    "._learners.parts.fitted": "Fitted",
     "._learners.parts.ocar": "Ocar",
     "._learners.replay": "Replay",
     "._learners.setup": "Setup",

@@ -1,6 +1,7 @@
 """MIR without the rule that candidates must lack the previous batch's classes.
 
-ocar run --method benchmarks/studies/mir_all_classes.py:mir_all_classes --stop-after-task 1 --out DIR
+ocar run --method benchmarks/studies/mir_all_classes.py:mir_all_classes \\
+  --stop-after-task 1 --out DIR
 """
 
 from torch import Tensor

@@ -61,7 +61,8 @@ class Config:
             raise ValueError(
                 f"{self.method.name} only classifies: for regression use {', '.join(able)}"
             )
-        values = {name: value for name, value in defaults.items() if name not in self.given}
+        kept = self.given | ({"lr"} if self.extras.optimizer == "adam" else set())
+        values = {name: value for name, value in defaults.items() if name not in kept}
         return replace(self, hyperparameters=self.hyperparameters | values)
 
     def options_of(self, function: Callable[..., Any]) -> dict[str, Any]:
@@ -122,8 +123,9 @@ def configure(
     if extras.get("optimizer") == "adam" and "lr" in values.keys() - given:
         values["lr"] = ADAM_RATE
     named = find_network(network) if isinstance(network, str) else network
-    size = named and (extras.get("input_size") or named.expects.get("size"))
-    if size and benchmark in ("folder", "csv") and "image_size" not in given:
-        options["image_size"] = size  # photos are not shrunk only to be enlarged again
+    if named and benchmark in ("folder", "csv"):  # photos are resized once, as the network wants
+        wants = {"image_size": extras.get("input_size") or named.expects.get("size")}
+        wants |= {"interpolation": named.expects.get("interpolation")}
+        options |= {key: value for key, value in wants.items() if value and key not in given}
     settled = Protocol(**protocol), values, options, frozenset(given), Extras(**extras)
     return Config(benchmark, found, seed, schedule, *settled, named)

@@ -25,6 +25,7 @@ class Extras(Arrangement):
     momentum: Annotated[float, Field(ge=0, lt=1)] = 0.0
     weight_decay: NonNegative = 0.0
     freeze: bool = False
+    standardise: bool = True
     input_size: Side | None = None
 
     def __post_init__(self) -> None:

@@ -5,6 +5,7 @@ __all__ = ['Encoder', 'behead', 'encoded']
 
 # %% ../../nbs/9_source/08_build/10_frozen.ipynb #7c16bb30
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -12,7 +13,9 @@ import torch
 from torch import Tensor, nn
 from tqdm import tqdm
 
+from .. import _files as files
 from .assembly import describe_weights
+from .fingerprint import compute_alike, fingerprint
 from .._data.datasets import Dataset
 from .._data.storage import Images, cached
 from .._gpu.host import upload
@@ -48,6 +51,21 @@ def behead(setup: Setup) -> tuple[Encoder, Setup]:
     return Encoder(setup.model, setup.views), replace(setup, model=model, memory=memory)
 
 # %% ../../nbs/9_source/08_build/10_frozen.ipynb #97b13a96
+def _name_of(ours: Tensor, stem: str) -> str:
+    "The name under which the cache knows a network that computes the same."
+    folder, name = (
+        files.cache_folder() / "fingerprints",
+        f"{stem}-{describe_weights({'': ours})}.pt",
+    )
+    with suppress(OSError, ValueError):
+        for path in sorted(folder.glob(f"{stem}-*")):
+            if compute_alike(files.load_tensors(path)["fingerprint"], ours):
+                return path.name
+        folder.mkdir(parents=True, exist_ok=True)
+        files.save_tensors({"fingerprint": ours}, folder / name)
+    return name
+
+
 def encoded(dataset: Dataset, encoder: Encoder, device: torch.device) -> Dataset:
     "`dataset`, with features in place of its images."
     model = encoder.model
@@ -57,13 +75,13 @@ def encoded(dataset: Dataset, encoder: Encoder, device: torch.device) -> Dataset
     def encode(images: Images, rows: Tensor) -> Tensor:
         return encoder(upload(images[rows], device)).cpu()
 
-    first = encode(dataset.train_images, torch.arange(min(4, len(dataset.train_labels))))
-    ramp = torch.linspace(0, 1, first.numel(), dtype=torch.float64)
-    summary = [f"{(w * first.abs().flatten()).sum():.3e}" for w in (ramp, 1 - ramp)]
+    first = encode(dataset.train_images, torch.arange(1))
     of_head = set(model.head.parameters())
     weights = model.features.state_dict(keep_vars=True)
     body = {name: w.detach() for name, w in weights.items() if w not in of_head}
-    key = dataset.describe()["sha256"], describe_weights(body), summary, device.type
+    form = tuple(dataset.train_images.shape[1:]), dataset.train_images.dtype, device
+    stem = f"{dataset.describe()['sha256'][:16]}-{describe_weights(body)}"
+    key = _name_of(fingerprint(model.features, encoder.views, *form), stem)
 
     def features(images: Images, split: str) -> Images:
         def parts() -> Iterator[np.ndarray]:

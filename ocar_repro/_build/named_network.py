@@ -9,14 +9,18 @@ import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from statistics import fmean
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .own_method import find_method
+from .._data.images import sides
+from .._learners.baselines.distortions import grey
 from .._parts.augment import Views
+from .._parts.inference import extract_features
 from .._parts.networks import use_channels_last
 
 # %% ../../nbs/9_source/08_build/05_named_network.ipynb #9ff96be7
@@ -32,7 +36,41 @@ def expected_by(network: object) -> dict[str, Any]:
     expects: dict[str, Any] = {
         key: [float(value) for value in stated[key]] for key in ("mean", "std") if key in stated
     }
-    return expects | ({"size": int(stated["input_size"][-1])} if "input_size" in stated else {})
+    if "input_size" in stated:
+        height, width = map(int, stated["input_size"][-2:])
+        expects["size"] = height if height == width else [height, width]
+    if stated.get("interpolation") == "bilinear":
+        expects["interpolation"] = "bilinear"
+    layers = network.modules() if isinstance(network, nn.Module) else ()
+    if stated and next((m.in_channels for m in layers if isinstance(m, nn.Conv2d)), 3) == 1:
+        expects["channels"] = 1
+        expects |= {key: [fmean(expects[key])] for key in ("mean", "std") if key in expects}
+    return expects
+
+
+def _with_linear_head(network: Any, classes: int, pretrained: bool) -> nn.Module:
+    "timm gives the features, whatever its own head was. A trained 1×1 convolution is kept."
+    old = network.get_classifier()
+    is_trained = pretrained and network.pretrained_cfg.get("num_classes") == classes
+    if isinstance(old, nn.Linear) and getattr(network, "head_dist", None) is None:
+        return cast(nn.Module, network)
+    patches = getattr(getattr(network, "patch_embed", None), "img_size", None)
+    channels, *size = network.pretrained_cfg["input_size"]
+    x = torch.rand(1, channels, *(patches or size))
+    before = extract_features(network, x, torch.clone)
+    network.reset_classifier(0)
+    head = nn.Linear(extract_features(network, x, torch.clone).shape[1], classes)
+    joined = nn.Sequential(network, head)
+    vars(joined)["pretrained_cfg"] = network.pretrained_cfg
+    if is_trained and isinstance(old, nn.Conv2d):
+        head.load_state_dict({"weight": old.weight.flatten(1), "bias": old.bias})
+    if is_trained and not torch.allclose(
+        extract_features(joined, x, torch.clone), before, atol=1e-3
+    ):
+        raise ValueError(
+            "its trained head is not one Linear, and cannot be kept: leave out classes"
+        )
+    return joined
 
 
 def _from_timm(name: str, pretrained: bool, classes: int) -> nn.Module:
@@ -42,6 +80,7 @@ def _from_timm(name: str, pretrained: bool, classes: int) -> nn.Module:
         raise ValueError(f"timm:{name} needs timm: pip install timm") from None
     try:
         network: nn.Module = timm.create_model(name, pretrained=pretrained, num_classes=classes)
+        network = _with_linear_head(network, classes, pretrained)
     except Exception as error:  # the hub and the network each fail in their own way
         if timm.is_model(name) or ":" in name:
             reason = str(error).strip().partition("\n")[0]
@@ -81,11 +120,14 @@ class NetworkViews(Views):
         )
         super().__init__(mean, std, views.pad, views.flip, views._mean.device)
         self._float_size, self._size = input_size, input_size or expects.get("size")
+        self._mode = expects.get("interpolation", "bicubic")
+        self._is_grey = expects.get("channels") == 1
 
     def _input(self, images: Tensor) -> Tensor:
-        x = super()._input(images)
-        size = self._size if images.dtype == torch.uint8 else self._float_size
-        if size is None or x.shape[2:] == (size, size):
+        x, is_bytes = super()._input(images), images.dtype == torch.uint8
+        x = grey(x)[:, :1] if self._is_grey and is_bytes else x
+        size = self._size if is_bytes else self._float_size
+        if size is None or x.shape[2:] == sides(size):
             return x
-        resized: Tensor = F.interpolate(x, (size, size), mode="bicubic", antialias=True)
+        resized: Tensor = F.interpolate(x, sides(size), mode=self._mode, antialias=True)
         return resized

@@ -39,6 +39,10 @@ class Method:
         return bool(getattr(self.build, "freezes", False))
 
     @property
+    def gathers(self) -> bool:
+        return bool(getattr(self.build, "gathers", False))
+
+    @property
     def regression(self) -> dict[str, Any] | None:
         return getattr(self.build, "regression", None)
 

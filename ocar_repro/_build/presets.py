@@ -23,7 +23,7 @@ from .._data.tables import load_table
 from .._data.tensors import load_samples
 from .._data.tinyimagenet import load_tinyimagenet
 from .._parts.augment import Views
-from .._parts.limits import BatchSize, MemorySize, Repeats, ReplaySize, Side, Tasks
+from .._parts.limits import BatchSize, MemorySize, Repeats, ReplaySize, Sides, Tasks
 from .._parts.networks import Classifier, mlp, network_for, resnet18, slim_resnet18
 
 # %% ../../nbs/9_source/08_build/01_presets.ipynb #09b5ec74
@@ -189,7 +189,7 @@ def _stream_views(
     device: torch.device,
     *,
     augment: bool = False,
-    image_size: Side | None = None,  # to which pictures are brought on arrival
+    image_size: Sides | None = None,  # to which pictures are brought on arrival
 ) -> Views:
     return _own_views(shape, device, augment=augment)
 

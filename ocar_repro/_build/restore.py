@@ -13,13 +13,20 @@ import torch
 from torch import Tensor, nn
 
 from .config import Config, configure, known_settings
+from .fingerprint import compute_alike, fingerprint
 from .named_network import NamedNetwork, expected_by, find_network
 from .own_method import find_method
+from .settings import choose
 from .._learners.growth import resize_head
 from .._learners.methods import METHODS
-from .._parts.networks import Classifier
+from .._learners.setup import Setup
+from .._parts.networks import copy_of
 
 # %% ../../nbs/9_source/08_build/13_restore.ipynb #a6d06f18
+_MAY_CHANGE = {"lr", "trust", "passes", "batch_size", "replay_size", "balance", "distill_weight"}
+_MAY_CHANGE |= {"refresh_every", "refit_every", "average_rate", "look_back", "new_weight"}
+
+
 def as_network(model: nn.Module | str) -> NamedNetwork:
     if isinstance(model, str):
         return find_network(model)
@@ -33,7 +40,10 @@ def _itself(model: nn.Module, classes: int) -> nn.Module:
 
 
 def saved_config(
-    saved: dict[str, Any], model: nn.Module | str | None, method: str | Callable[..., Any] | None
+    saved: dict[str, Any],
+    model: nn.Module | str | None,
+    method: str | Callable[..., Any] | None,
+    changes: Mapping[str, Any],
 ) -> Config:
     flat, network = saved["config"], None
     if (name := flat.get("network", "")).startswith("timm:") and model in (None, name):
@@ -54,14 +64,25 @@ def saved_config(
     method = method or flat["method"]
     known = known_settings(flat["benchmark"], find_method(method))
     settings = {k: v for k, v in flat.items() if k in known and k != "class_order"}
+    settings = {
+        key: value
+        for key, value in settings.items()
+        if value is not None or key not in ("likelihood", "image_size")
+    }
+    for typed, value in changes.items():
+        if (key := choose("setting", typed, known)) not in _MAY_CHANGE:
+            free = ", ".join(name for name in known if name in _MAY_CHANGE)
+            raise ValueError(f"{key} cannot change once a learner has learnt. These can: {free}")
+        settings[key] = value
     config = configure(flat["benchmark"], method, flat["seed"], settings=settings, network=network)
     if "freeze" not in flat:  # which is the default of some methods
         config = replace(config, extras=replace(config.extras, freeze=False))
     return config
 
 # %% ../../nbs/9_source/08_build/13_restore.ipynb #ad14641a
-def fit_to(model: Classifier, saved: dict[str, Any], holder: nn.Module | None) -> None:
-    "Give `model` the saved number of outputs, and any frozen weights."
+def fit_to(setup: Setup, saved: dict[str, Any], holder: nn.Module | None, checks: bool) -> None:
+    "Give the model the saved number of outputs, and any frozen weights."
+    model = setup.model
     blueprint, head = saved["blueprint"], set(model.head.parameters())
     weights: Mapping[str, Any] | None = blueprint["frozen"] or saved["learner"].get("model")
     ours = model.state_dict(keep_vars=True)
@@ -77,6 +98,16 @@ def fit_to(model: Classifier, saved: dict[str, Any], holder: nn.Module | None) -
                     f"the model is not the saved one: its {shown} has the shape "
                     f"{tuple(own.shape)}, not {tuple(shape)}"
                 )
+    if checks and weights and (then := blueprint.get("fingerprint")) is not None:
+        resize_head((twin := copy_of(model)).head, blueprint["outputs"])
+        twin.load_state_dict(weights)
+        if not compute_alike(
+            then, fingerprint(twin, setup.views, *saved_form(blueprint), setup.device)
+        ):
+            raise ValueError(
+                "the model has the saved one's shapes, but computes something else with its "
+                "weights. If you changed it on purpose, pass check_network=False"
+            )
     resize_head(model.head, blueprint["outputs"], holder)
     if blueprint["frozen"]:
         model.load_state_dict(blueprint["frozen"])

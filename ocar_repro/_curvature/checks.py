@@ -150,6 +150,10 @@ def _why_no_call(tracer: Tracer, logits: Tensor, blocks: Mapping[str, Block]) ->
         return "KFAC cannot see into TorchScript"
     if not blocks:
         return _why_no_block(model)
+    if any(operation(node) == "CompiledFunction" for node in nodes):
+        return (
+            "torch.compile traced them too early: make the KFAC, then compile, then call the model"
+        )
     if any(operation(node) == "CheckpointFunction" for node in nodes):
         return "activation checkpointing hides them, unless it has use_reentrant=False"
     if used.isdisjoint(model.parameters()):

@@ -4,13 +4,14 @@
 __all__ = ['KFAC']
 
 # %% ../../nbs/9_source/04_curvature/07_kfac.ipynb #2ba5c958
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from copy import deepcopy
 from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.weak import WeakIdRef
 
 from . import checks
 from .blocks import Curvature, Sums, find_blocks, renewed
@@ -41,6 +42,7 @@ class KFAC:
         seed: Of the probes. The default follows `torch.manual_seed`.
     """
 
+    _done: Sequence[object] = ()  # the gradients, as the last `precondition` left them
     failures: Tensor | None = None  # of the Cholesky factorisation; counted if this is set
 
     def __init__(
@@ -120,6 +122,11 @@ class KFAC:
         for wrapper in wrappers:
             pool_(self._pending, blocks, wrapper, self.max_factor_size)
         wrappers.clear()
+        gradients = [p.grad for b in blocks.values() for p in b.parameters if p.grad is not None]
+        if blocks and not gradients and not self._pending:  # a batch that was skipped
+            return
+        if self._done and gradients and self._done == _versions(gradients):
+            raise RuntimeError("these gradients are already preconditioned: call backward() first")
         if not self._pending and not self._curvature:
             raise RuntimeError("there is no curvature yet: call update(logits) first")
         rates = cache(lambda dtype, device: on_host(partial(self._rates, dtype), device))
@@ -135,6 +142,8 @@ class KFAC:
                         moved = (tensor.to(device) for tensor in vars(curvature).values())
                         curvature = self._curvature[name] = Curvature(*moved)
                     block.precondition(curvature.G_inverse, curvature.A_inverse)
+
+        self._done = _versions(p.grad for b in blocks.values() for p in b.parameters)
 
     def _rates(self, dtype: torch.dtype) -> Tensor:
         "As a tensor, since a Python number would be frozen into a CUDA graph."
@@ -174,7 +183,7 @@ class KFAC:
         self._tracer.remove()
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_tracer": self._tracer.remove.alive}
+        return vars(self) | {"_tracer": self._tracer.remove.alive, "_done": ()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _tracer=Tracer(state["_model"]))
@@ -212,5 +221,9 @@ class KFAC:
         )
 
 # %% ../../nbs/9_source/04_curvature/07_kfac.ipynb #0405d2e7
+def _versions(gradients: Iterable[Tensor | None]) -> list[object]:
+    return [(WeakIdRef(g), g._version) for g in gradients if g is not None]
+
+
 def _plain(sums: Sums) -> dict[str, Any]:
     return deepcopy(vars(sums)) | {"rows": int(sums.rows), "samples": int(sums.samples)}

@@ -5,6 +5,7 @@ __all__ = ['Dataset', 'rows_of_each', 'choose_test_set', 'load_digits']
 
 # %% ../../nbs/9_source/07_data/02_datasets.ipynb #6c1d4d01
 import hashlib
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -28,6 +29,7 @@ class Dataset:
     subset: str | None = None  # what it holds, if not all of a standard set
     is_ordered: bool = False  # the training images came as a stream
     columns: list[str] | None = None  # the names of a table's features
+    left_out: Sequence[str] = ()  # those of its columns that only count the rows
 
     def describe(self) -> dict[str, Any]:
         "The sizes and a hash of the contents, which tell a record's reader what was trained on."

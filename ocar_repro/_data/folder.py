@@ -23,7 +23,7 @@ from ocar_repro._data.listing import (
     subfolders,
 )
 from .storage import subset
-from .._parts.limits import Side
+from .._parts.limits import Resampling, Sides
 
 # %% ../../nbs/9_source/07_data/09_folder.ipynb #78b55ca9
 _TRAIN = ("train", "training")
@@ -146,7 +146,9 @@ def _require_classes(folders: list[Path]) -> None:
             raise ValueError(f"{folder} is a split, but no train/<class> is beside it. {_LAYOUT}")
 
 
-def load_folder(folder: Path | None = None, *, image_size: Side = 32) -> Dataset:
+def load_folder(
+    folder: Path | None = None, *, image_size: Sides = 32, interpolation: Resampling = "bicubic"
+) -> Dataset:
     "The `<class>/<image>` folders in `folder`, with or without splits above them."
     if folder is None:
         raise ValueError(f"the folder benchmark needs --data DIR. {_LAYOUT}")
@@ -162,7 +164,9 @@ def load_folder(folder: Path | None = None, *, image_size: Side = 32) -> Dataset
         raise ValueError(f"{train} holds only the class {classes[0]}. {_LAYOUT}")
     paths, each = zip(*(label_files(listing, classes) for listing in listings), strict=True)
     # Both splits at once, so that they share one scale and one check of the disk's room.
-    images = decode(train, [path for split in paths for path in split], image_size)
+    images = decode(
+        train, [path for split in paths for path in split], image_size, True, interpolation
+    )
     labels = torch.cat(each)
     if not test and _rest(train.name, _TRAIN) is not None:
         warnings.warn(

@@ -5,10 +5,10 @@ __all__ = ['load_samples']
 
 # %% ../../nbs/9_source/07_data/10_tensors.ipynb #1cce23a7
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import islice
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -17,8 +17,10 @@ from torch import Tensor
 from torch.utils.data import ChainDataset, DataLoader, IterableDataset
 
 from .datasets import Dataset, choose_test_set
+from .frames import as_column, as_frame, features_of, matched, unmasked, values_in
 from ocar_repro._data.images import (
     WHITES,
+    Size,
     Span,
     as_square,
     as_viewed,
@@ -28,7 +30,14 @@ from ocar_repro._data.images import (
     span_of,
     with_channels_last,
 )
-from .labels import Label, as_label, class_names, match_classes, require_classes
+from ocar_repro._data.labels import (
+    Label,
+    as_label,
+    class_names,
+    match_classes,
+    require_classes,
+    require_one_spelling,
+)
 from .randomness import fixed_randomness
 from ocar_repro._data.storage import (
     MOST_CLASSES,
@@ -39,7 +48,7 @@ from ocar_repro._data.storage import (
     scratch_file,
     subset,
 )
-from .._parts.limits import Side
+from .._parts.limits import Sides
 
 # %% ../../nbs/9_source/07_data/10_tensors.ipynb #86eeb711
 _EXPECTED = (
@@ -50,14 +59,18 @@ _MOST_TASKS, _MOST_VALUES = 10_000, 100_000_000  # the second is of one sample
 
 
 def _is_column(value: object) -> bool:
-    return isinstance(value, list) or getattr(value, "ndim", 0) > 0
+    return (
+        isinstance(value, list)
+        or len(getattr(value, "shape", ())) > 0
+        or hasattr(value, "to_pylist")
+    )
 
 
 def _is_pair(source: Any) -> bool:
     "Whether `source` is all the inputs and all the labels."
     if not isinstance(source, tuple | list) or len(source) != 2:
         return False
-    return hasattr(source[0], "ndim") and _is_column(source[0]) and _is_column(source[1])
+    return hasattr(source[0], "shape") and _is_column(source[0]) and _is_column(source[1])
 
 
 def _is_stream(source: Any) -> bool:
@@ -69,13 +82,12 @@ def _is_stream(source: Any) -> bool:
     )
 
 
-def _unbatched(items: Iterable[Any]) -> Iterator[Any]:
+def _unbatched(items: Iterable[Any], plain: Callable[[Any, Any], Any]) -> Iterator[Any]:
     for item in items:
         pair = item[:2] if isinstance(item, tuple | list) else ()
         columns = [part for part in pair if _is_column(part) or isinstance(part, tuple)]
         if len(columns) == 2 and len(columns[0]) == len(columns[1]):
-            x, y = (part.to_numpy() if hasattr(part, "to_numpy") else part for part in columns)
-            yield from zip(x, y, strict=True)
+            yield from zip(*plain(*columns), strict=True)
         else:
             yield item
 
@@ -87,9 +99,9 @@ def _is_list_of_tasks(source: Any) -> bool:
     return _is_pair(first) or _is_stream(first) or isinstance(first, torch.utils.data.Dataset)
 
 
-def _samples(source: Any) -> Iterable[Any]:
+def _samples(source: Any, plain: Callable[[Any, Any], Any]) -> Iterable[Any]:
     if _is_pair(source):
-        x, y = (part.to_numpy() if hasattr(part, "to_numpy") else part for part in source)
+        x, y = plain(*source)
         if len(x) != len(y):
             raise ValueError(f"the data has {len(x)} inputs but {len(y)} labels")
         # Iterating over a tensor would make all of its rows at once.
@@ -97,7 +109,7 @@ def _samples(source: Any) -> Iterable[Any]:
     if isinstance(source, IterableDataset):
         return source
     if _is_stream(source):
-        return _unbatched(source)
+        return _unbatched(source, plain)
     if hasattr(source, "__len__") and not isinstance(source, Tensor | np.ndarray | dict | str):
         return (source[index] for index in range(len(source)))
     raise ValueError(f"data must be {_EXPECTED}, not a {type(source).__name__}")
@@ -111,7 +123,7 @@ def _length(source: Any) -> int:
         return 0
 
 
-def _stored_form(given: Any, size: int | None, scales: Mapping[str, Span]) -> Tensor:
+def _stored_form(given: Any, size: Size | None, scales: Mapping[str, Span]) -> Tensor:
     "One input, with its channels last if it has three axes."
     if isinstance(given, Image.Image):
         require_size(given)
@@ -136,13 +148,25 @@ def _stored_form(given: Any, size: int | None, scales: Mapping[str, Span]) -> Te
 class _Reading:
     "One pass over the data. Each list has an entry for each sample, the training data first."
 
-    size: int | None
+    size: Size | None
     scales: Mapping[str, Span] = field(default_factory=dict)
     images: list[Images] = field(default_factory=list)  # but this has one for each split
     labels: list[Label] = field(default_factory=list)
     names: list[str | None] = field(default_factory=list)
     domains: list[int] = field(default_factory=list)
     spans: dict[str, dict[str, Span]] = field(default_factory=dict)
+
+    columns: list[str] | None = None  # of the first table
+    left_out: list[str] = field(default_factory=list)
+
+    def plain(self, x: Any, y: Any) -> tuple[Any, Any]:
+        "A batch of inputs and of labels that can be indexed by row."
+        if (frame := as_frame(x)) is not None:
+            if not self.columns:
+                self.columns, self.left_out = features_of(frame, "x")
+            x = values_in(frame, matched(self.columns, frame.columns, "x"), "x")
+        frame = as_frame(y)
+        return unmasked(as_column(x)), as_column(y) if frame is None else frame.to_numpy()
 
     def read(self, splits: Mapping[str, list[Any]]) -> "_Reading":
         with fixed_randomness(splits):
@@ -176,7 +200,7 @@ class _Reading:
     def _inputs(self, source: Any, where: str) -> Iterator[Tensor]:
         start = len(self.labels)
         for part in source.datasets if isinstance(source, ChainDataset) else [source]:
-            for sample in _samples(part):
+            for sample in _samples(part, self.plain):
                 place = f"sample {len(self.labels) - start} in the {where}"
                 try:
                     if not isinstance(sample, tuple | list) or len(sample) < 2:
@@ -191,7 +215,7 @@ class _Reading:
             self.names += class_names(part, self.labels[len(self.names) :])
 
 
-def _read(splits: Mapping[str, list[Any]], size: int | None) -> _Reading:
+def _read(splits: Mapping[str, list[Any]], size: Size | None) -> _Reading:
     reading = _Reading(size).read(splits)
     scales = {mode: common_scale(mode, spans) for mode, spans in reading.spans.items()}
     alone = {(m, scale_for(m, *s)) for m, spans in reading.spans.items() for s in spans.values()}
@@ -202,7 +226,9 @@ def _read(splits: Mapping[str, list[Any]], size: int | None) -> _Reading:
     source = splits["training data"][0]
     if isinstance(source, torch.utils.data.Dataset) and not isinstance(source, IterableDataset):
         with fixed_randomness(splits):
-            again = [_stored_form(s[0], size, scales) for s in islice(_samples(source), 8)]
+            again = [
+                _stored_form(s[0], size, scales) for s in islice(_samples(source, reading.plain), 8)
+            ]
         if not all(map(torch.equal, again, reading.images[0][torch.arange(len(again))])):
             warnings.warn(
                 "the Dataset gives other samples each time, from a generator that cannot be "
@@ -212,7 +238,13 @@ def _read(splits: Mapping[str, list[Any]], size: int | None) -> _Reading:
     return reading
 
 
-def load_samples(data: Any, test_data: Any = None, *, image_size: Side | None = None) -> Dataset:
+def load_samples(
+    data: Any,
+    test_data: Any = None,
+    *,
+    image_size: Sides | None = None,
+    likelihood: Literal["categorical"] | None = None,
+) -> Dataset:
     "`data` is one source, whose classes will be dealt into tasks, or a list with one a task."
     given = _is_list_of_tasks(data)
     if given and len(data) > _MOST_TASKS:
@@ -223,7 +255,10 @@ def load_samples(data: Any, test_data: Any = None, *, image_size: Side | None = 
             raise ValueError("data and test_data must have the same number of tasks")
         splits["test data"] = list(test_data) if given else [test_data]
     reading = _read(splits, image_size)
-    require_classes([y for y, name in zip(reading.labels, reading.names, strict=True) if not name])
+    bare = [y for y, name in zip(reading.labels, reading.names, strict=True) if not name]
+    if not likelihood:
+        require_classes(bare)
+        require_one_spelling(bare)
     names, x = match_classes(reading.labels, reading.names), reading.images[0]
     number = {name: label for label, name in enumerate(dict.fromkeys(names[: len(x)]))}
     if len(number) > MOST_CLASSES:
@@ -240,4 +275,5 @@ def load_samples(data: Any, test_data: Any = None, *, image_size: Side | None = 
         raise ValueError("the training and the test inputs differ in shape or type")
     tasks = (domains[~held], domains[held]) if given else None
     is_ordered = any(map(_is_stream, splits["training data"]))
-    return Dataset(x, y[~held], test_x, y[held], list(number), tasks, is_ordered=is_ordered)
+    parts = x, y[~held], test_x, y[held], list(number), tasks
+    return Dataset(*parts, None, is_ordered, reading.columns, reading.left_out)

@@ -33,7 +33,8 @@ class Step:
 def replay_loss(step: Step) -> Tensor:
     "The mean cross-entropy of incoming and replayed rows alike; in regression, the squared error."
     if step.labels.is_floating_point():
-        return (step.logits - step.labels).square().sum(1).mean() / 2
+        # Beyond three deviations it grows only in proportion, so that no target can drag the fit.
+        return F.huber_loss(step.logits, step.labels, reduction="none", delta=3).sum(1).mean()
     return F.cross_entropy(step.logits, step.labels)
 
 # %% ../../nbs/2_methods/01_losses.ipynb #fc5a407c

@@ -27,8 +27,9 @@ from .baselines.scr import ContrastiveReplay
 from .losses import ace_loss, replay_loss
 from .parts.auto import PacedOcar, RecentClasses, adjusted_loss
 from .parts.average import Average, Averaged
+from .parts.fitted import Fitted
 from .parts.kernel_head import KernelHead
-from .parts.max import Fitted, taught_loss
+from .parts.max import taught_loss
 from .parts.ocar import Ocar
 from .parts.plus import FittedToMemory, distilled_loss
 from .replay import Replay
@@ -213,13 +214,15 @@ def ocar_derpp(
     return Replay(setup, lr, loss, curvature, store_logits=True, capturable=True)
 
 # %% ../../nbs/2_methods/25_methods.ipynb #779819ba
+_WIDEST_FACTOR = 2048  # inverting a wider one would take longer than many batches
 Ridge = Annotated[float, Field(ge=0.01)]  # below this, rounding could break the solve
 
 
 def _plus(
     setup: Setup, lr: float, curvature: Ocar | None, predictor: FittedToMemory, weight: float
 ) -> Replay:
-    loss = partial(distilled_loss, teacher=predictor.average, weight=weight)
+    slots = len(setup.memory.keys)
+    loss = partial(distilled_loss, teacher=predictor.average, weight=weight, slots=slots)
     return Replay(setup, lr, loss, curvature, predictor=predictor, capturable=True)
 
 
@@ -232,6 +235,7 @@ def _max(
     balance: float,
     weight: float,
 ) -> Replay:
+    weight = 0 if predictor.steady and predictor.is_fixed else weight  # nothing can be forgotten
     tracks = {"recent": recent, "teacher": (teacher := Average(setup.model, rate=0.01))}
     loss = partial(taught_loss, recent=recent, balance=balance, teacher=teacher, weight=weight)
     return Replay(setup, lr, loss, curvature, predictor=predictor, tracks=tracks, capturable=True)
@@ -308,10 +312,11 @@ def er_max(
     distill_weight: NonNegative = 2.0,
     balance: Share = 1.0,
     gentle_crops: bool = True,
+    steady: bool = True,
 ) -> Replay:
     "ER with the additions of ocar-max, as its control."
     setup = replace(setup, views=with_gentle_crops(setup.views)) if gentle_crops else setup
-    predictor = Fitted(setup, average_rate, refit_every, sharpness, ridge, mirror)
+    predictor = Fitted(setup, average_rate, refit_every, sharpness, ridge, mirror, steady)
     return _max(setup, lr, None, predictor, RecentClasses(setup), balance, distill_weight)
 
 
@@ -331,12 +336,16 @@ def ocar_max(
     distill_weight: NonNegative = 2.0,
     balance: Share = 1.0,
     gentle_crops: bool = True,
+    steady: bool = True,
 ) -> Replay:
-    "Longer steps, a teacher, and a classifier that remembers the whole stream."
+    "Our default: paced steps, a teacher, and classifiers that remember the whole stream."
     setup = replace(setup, views=with_gentle_crops(setup.views)) if gentle_crops else setup
-    recent = RecentClasses(setup)
-    curvature = PacedOcar(setup, lr, damping, ema, trust, refresh_every, recent)
-    predictor = Fitted(setup, average_rate, refit_every, sharpness, ridge, mirror)
+    recent = RecentClasses(setup) if setup.likelihood == "categorical" else None
+    curvature = PacedOcar(setup, lr, damping, ema, trust, refresh_every, recent, _WIDEST_FACTOR)
+    if recent is None:
+        average = Averaged(setup, average_rate, look_back=0.025)
+        return Replay(setup, lr, preconditioner=curvature, predictor=average, capturable=True)
+    predictor = Fitted(setup, average_rate, refit_every, sharpness, ridge, mirror, steady)
     return _max(setup, lr, curvature, predictor, recent, balance, distill_weight)
 
 
@@ -352,7 +361,8 @@ vars(iid)["mixes_tasks"] = True  # asks the runner for the shuffled stream
 vars(ranpac)["freezes"] = True  # makes freeze=true its default
 # Those that regress, with the defaults that differ there. A squared error affords a Newton step.
 vars(er)["regression"] = vars(ocar)["regression"] = {}
-vars(ocar_auto)["regression"] = {"lr": 1.0}
+vars(ocar_auto)["regression"] = vars(ocar_max)["regression"] = {"lr": 1.0}
+vars(ocar_max)["gathers"] = True  # lone samples wait for company, which is far faster
 
 
 def _by_name(*methods: Callable[..., Replay]) -> dict[str, Callable[..., Replay]]:

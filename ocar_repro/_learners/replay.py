@@ -91,7 +91,7 @@ class Replay(Learner):
         known = self.classes_seen()
         for part in self._parts():
             part.before_batch(self._batches, known)
-        rows = self._targets.encode(labels, [self.setup.model, *self._copies()])
+        rows = self._targets.encode(images, labels, [self.setup.model, *self._copies()])
         if self.classes_seen() > known:
             self.setup.engine.forget()  # the number of classes is frozen into a graph
         return self.learn_batch(images, rows)
@@ -102,7 +102,7 @@ class Replay(Learner):
             part.begin(rows, self.classes_seen())
         if self.store_first:
             self.store_batch(images, rows)
-        if len(rows) >= self.setup.min_batch and self.setup.passes:
+        if len(rows) >= self.setup.min_batch and self.setup.passes and self._targets.is_ready():
             total = self.run_on_device(self._passes, images, rows)
         else:
             total = torch.zeros((), device=images.device)

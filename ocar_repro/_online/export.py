@@ -46,6 +46,11 @@ def exported(
     except Exception as error:  # a trace can fail in many ways
         reason = str(error).strip().partition("\n")[0]
         raise ValueError(f"PyTorch cannot export this predictor: {reason}") from error
+    if not any(limits.upper > 2**20 for limits in program.range_constraints.values()):
+        raise ValueError(
+            "the network fixes the size of its batch, so its export would take only two samples: "
+            "in its forward, write x.shape[0] or -1 in place of len(x)"
+        )
     program = program if example.is_cpu else move_to_device_pass(program, "cpu")
     with warnings.catch_warnings():  # of weights that are neither contiguous nor on the CPU
         warnings.filterwarnings("ignore", "No complete tensor")

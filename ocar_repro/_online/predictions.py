@@ -13,8 +13,9 @@ from typing import Any, TextIO
 
 from PIL import Image
 
+from .._data.frames import matched
 from .._data.listing import list_images
-from .._data.tables import features_in, read_table
+from .._data.tables import as_numbers, read_table
 from .._files import as_cell
 from .learner import OnlineLearner
 
@@ -25,6 +26,12 @@ def _rows(learner: OnlineLearner, names: Sequence[object], x: Any) -> list[list[
     shown = [""] * len(rows) if chances is None else [f"{chance:.4f}" for chance in chances]
     tails = [[cell] if learner.classes else [] for cell in shown]
     return [[str(name), *row, *tail] for name, row, tail in zip(names, rows, tails, strict=True)]
+
+
+def _table_rows(learner: OnlineLearner, columns: list[str], path: Path) -> list[list[Any]]:
+    table = read_table(path, columns[0])
+    numbers = as_numbers(table[matched(columns, list(table.columns), path)], path)
+    return _rows(learner, [f"{path}:{row}" for row in table.index], numbers)
 
 
 def _image_rows(learner: OnlineLearner, paths: list[Path], unread: list[Path]) -> Iterator[Any]:
@@ -43,11 +50,7 @@ def write_predictions(learner: OnlineLearner, places: Sequence[Path], out: TextI
     unread, writer = list[Path](), csv.writer(out, lineterminator="\n")
     batches: Iterable[Iterable[list[Any]]]
     if columns := learner.columns:
-        tables = [(place, read_table(place)) for place in places]
-        batches = [
-            _rows(learner, [f"{p}:{row}" for row in t.index], features_in(t, columns, p))
-            for p, t in tables
-        ]
+        batches = [_table_rows(learner, columns, place) for place in places]
         first = next(iter(batches[0]))
     else:
         (first,) = _rows(learner, [""], [Image.new("RGB", (1, 1))])  # or it takes no pictures

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .._gpu.host import on_host
+from .scaling import Scaler
 
 # %% ../../nbs/9_source/05_parts/02_augment.ipynb #595565c2
 def _reflected(index: Tensor, first: int, last: int) -> Tensor:
@@ -50,7 +51,7 @@ def crop_and_flip(
 class Views:
     """Turns stored images into a network's input: (n, channels, height, width), channels last.
 
-    Only bytes are normalised, and inputs that are not images pass through as they are.
+    Only bytes are normalised, and vectors whose units need it. Other inputs pass as they are.
 
     Args:
         mean: For each channel, on a scale of 0 to 1.
@@ -61,6 +62,7 @@ class Views:
     """
 
     _reflect = False
+    scaler: Scaler | None = None  # of vectors
 
     def __init__(
         self,
@@ -80,15 +82,19 @@ class Views:
     def plain(self, images: Tensor) -> Tensor:
         "The input for evaluation."
         if images.ndim != 4:
-            return images
+            return self.scaler(images, False) if self.scaler else images
         inner = slice(-self.pad, self.pad) if self.pad < 0 else slice(None)
         return self._input(images[:, inner, inner])
 
     def augmented(self, images: Tensor, generator: torch.Generator) -> Tensor:
         "The input for training, drawn anew at each call."
         if images.ndim != 4:
-            return images
+            return self.scaler(images, True) if self.scaler else images
         return self._input(crop_and_flip(images, self.pad, self.flip, generator, self._reflect))
+
+    def scalings(self) -> int:
+        "How often the units of the inputs have changed."
+        return self.scaler.scalings if self.scaler else 0
 
 
 def with_gentle_crops(views: Views) -> Views:

@@ -2,10 +2,10 @@
 
 # %% auto #0
 __all__ = ['Positive', 'NonNegative', 'Share', 'Rate', 'Count', 'Size', 'Seed', 'Tasks', 'Repeats', 'BatchSize', 'ReplaySize',
-           'MemorySize', 'Workers', 'Side']
+           'MemorySize', 'Workers', 'Side', 'Sides', 'Resampling']
 
 # %% ../../nbs/9_source/05_parts/01_limits.ipynb #48b1c2c5
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import Field
 
@@ -24,3 +24,5 @@ ReplaySize = Annotated[int, Field(ge=0, le=65_536)]
 MemorySize = Annotated[int, Field(ge=0, le=20_000_000)]
 Workers = Annotated[int, Field(ge=1, le=1024)]
 Side = Annotated[int, Field(ge=1, le=2048)]
+Sides = tuple[Side, Side] | Side  # the height and the width, or those of a square
+Resampling = Literal["bicubic", "bilinear", "nearest", "lanczos"]

@@ -14,7 +14,10 @@ from .inference import evaluating
 from .networks import Classifier, copy_of
 
 # %% ../../nbs/9_source/05_parts/10_own_network.ipynb #f5efce86
-_ENDING = "the network must end in an nn.Linear and return its logits: no softmax"
+_ENDING = (
+    "the network must end in an nn.Linear and return its logits: remove any softmax, sigmoid or "
+    "other activation after it"
+)
 
 
 def _logits_in(output: Any) -> Tensor:
@@ -53,13 +56,12 @@ class _Whole(Classifier):
 
 def _only_rescales(body: nn.Module, layer: nn.Module, example: Tensor, shape: torch.Size) -> bool:
     "Whether the logits are the output of `layer`, up to a positive scale and a shift of each row."
+    shape = shape if shape[1] > 1 else torch.Size([shape[0], 8])  # as it will be, once grown
     made_up = 3 * torch.randn(shape, generator=torch.Generator().manual_seed(0))
     with layer.register_forward_hook(lambda _, __, y: made_up.to(y, copy=True)):
         logits = _logits_in(body(example)).float().cpu()
     ours, theirs = (z - z.mean(1, keepdim=True) for z in (made_up, logits))
-    return shape[1] == 1 or bool(
-        ours.flatten() @ theirs.flatten() > 0.9999 * ours.norm() * theirs.norm()
-    )
+    return bool(ours.flatten() @ theirs.flatten() > 0.9999 * ours.norm() * theirs.norm())
 
 
 @torch.no_grad()
@@ -104,6 +106,10 @@ def _contiguous(_: nn.Module, inputs: tuple[Tensor]) -> Tensor:
     return inputs[0].contiguous()  # many networks call `view`, which channels last would break
 
 
+def _main_output(_: nn.Module, __: object, output: Any) -> Tensor:
+    return _logits_in(output)  # in training, some networks add auxiliary logits
+
+
 def _densify(parameter: Tensor) -> None:
     if parameter.grad is not None and parameter.grad.layout != torch.strided:
         parameter.grad = parameter.grad.to_dense()
@@ -133,6 +139,7 @@ def split_off_head(network: nn.Module, example: Tensor, classes: int) -> Classif
     if is_last and name:
         parent, _, child = name.rpartition(".")
         setattr(body.get_submodule(parent), child, nn.Identity())
+        body.register_forward_hook(_main_output)
     features = (body if name else nn.Identity()) if is_last else _InputOf(body, name)
     model = (Classifier if is_last else _Whole)(features, head.in_features, classes)
     model.head = head

@@ -19,6 +19,7 @@ from torch import Tensor
 
 from .._build.assembly import build_setup
 from .._build.config import Config, Network
+from .._build.fingerprint import compute_alike
 from .._build.frozen import encoded
 from .._build.trainer import Trainer
 from .._data.datasets import Dataset, rows_of_each
@@ -29,7 +30,6 @@ from .._gpu.streams import Span
 from .._parts import metrics
 from .._parts.inference import extract_features
 from .._parts.probe import probe_predictions
-from .._parts.tokens import require_tokens
 from .sizes import on_device, require_room
 from .stream import settle
 
@@ -71,11 +71,11 @@ class Experiment:
         x, classes = dataset.train_images, len(dataset.classes)
         shape = tuple(x.shape[1:])
         setup = build_setup(self.config, shape, classes, device, x.dtype, network, graphs)
-        self.trainer = trainer = Trainer(self.config, setup)
+        self.trainer = trainer = Trainer(self.config, setup, is_ours)
         self.setup, self.learner = trainer.setup, trainer.learner
         for images in (x, dataset.test_images) if x.dtype == torch.long else ():
             for part in in_parts(images, torch.arange(len(images))):
-                require_tokens(trainer.model, upload(part, device))
+                trainer.admitted(upload(part, device))
         dataset = encoded(dataset, trainer.encoder, device) if trainer.encoder else dataset
         self.dataset, self.device, self.progress = on_device(dataset, device), device, Progress()
         self.starts = [0, *accumulate(len(task.batches) for task in self.tasks)]
@@ -224,9 +224,18 @@ class Experiment:
         _require(self.trainer.has_finite_weights(), "weights", self.progress.batches)
         return self.trainer.learner_state(), vars(self.progress)
 
-    def restore(self, learner: dict[str, Any], progress: dict[str, Any]) -> None:
-        self.learner.load_state_dict(learner)
-        self.progress, self._validated, self._test_hits = Progress(**progress), None, None
+    def restore(self, checkpoint: dict[str, Any]) -> None:
+        self.trainer.restore(checkpoint["learner"], blueprint := checkpoint.get("blueprint", {}))
+        then, now = blueprint.get("fingerprint"), self.trainer.fingerprint()
+        if then is not None and now is not None and not compute_alike(then, now):
+            raise FileExistsError(
+                "the run's network computed something else than this one. Choose another --out"
+            )
+        self.progress, self._validated, self._test_hits = (
+            Progress(**checkpoint["progress"]),
+            None,
+            None,
+        )
 
     def curve(self) -> pd.DataFrame:
         self.settle()

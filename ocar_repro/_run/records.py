@@ -26,7 +26,7 @@ from ocar_repro._build.formats import (
     as_checkpoint,
     read_result,
 )
-from .._files import load_tensors, remove_drafts, replacing, save_json, save_tensors
+from .._files import load_tensors, replacing, save_json, save_tensors
 
 # %% ../../nbs/9_source/10_run/03_records.ipynb #576db9c5
 def read_curve(folder: Path, tasks: int) -> pd.DataFrame:
@@ -124,7 +124,6 @@ class RunFolder:
         self, learner: dict[str, Any], progress: dict[str, Any], **more: Any
     ) -> None:
         state = {"format": CHECKPOINT_FORMAT, "learner": learner, "progress": progress}
-        remove_drafts(self.checkpoint_path)
         save_tensors(state | more | self.identity, self.checkpoint_path)
 
     def save_result(self, result: dict[str, Any], curve: pd.DataFrame) -> None:

@@ -6,6 +6,7 @@ __all__ = ['Loaded', 'train', 'answers', 'load_data', 'Request', 'run_together',
 # %% ../../nbs/9_source/10_run/08_runner.ipynb #6b35778d
 import os
 import time
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -23,7 +24,7 @@ from .._build.formats import RESULT_FORMAT
 from .._build.settings import Settings, checked
 from .._data.datasets import Dataset
 from .._gpu.fleet import Steps, take_turns
-from .._learners.unsaved import UnsavedState
+from .._learners.unsaved import changed_since, unsaved_message
 from .._parts.inference import backend
 from .._parts.limits import Tasks, Workers
 from .._parts.metrics import average_anytime_accuracy, transfer, worst_case_accuracy
@@ -41,15 +42,18 @@ _CHECKPOINT_SECONDS = 60
 
 def train(experiment: Experiment, folder: RunFolder | None, shows_progress: bool) -> Steps:
     "Advance to the end, a batch at a time. Closing the generator saves."
-    is_own = experiment.config.method.code is not None
-    unsaved = UnsavedState(experiment.learner if folder and is_own else None)
+    is_watched, learner = folder and experiment.config.method.code, experiment.learner
+    first, unsaved = learner.unsaved_state() if is_watched else {}, list[str]()
 
     def save() -> float:
         state = experiment.state()
+        if is_watched and not unsaved and (changed := changed_since(first, learner)):
+            unsaved.extend(changed)
+            warnings.warn(unsaved_message(unsaved), stacklevel=2)
         if folder:
             names = {"classes": experiment.dataset.classes, "columns": experiment.dataset.columns}
-            folder.save_checkpoint(*state, blueprint=experiment.trainer.blueprint() | names)
-            unsaved.check()
+            blueprint = experiment.trainer.blueprint() | names
+            folder.save_checkpoint(*state, blueprint=blueprint, unsaved=unsaved)
         return time.monotonic()
 
     done, name = experiment.progress, experiment.config.method.name
@@ -119,6 +123,8 @@ def _summarise(
         "hardware": machine.hardware(experiment.device),
         "engine": _engine(experiment, fleet),
         "evaluator": backend(setup.model.features, setup.memory.images),
+        "columns_left_out": list(experiment.dataset.left_out),
+        "layers_without_curvature": experiment.trainer.layers_without_curvature(),
         "head_classes": [names[label] for label in dict.fromkeys(labels.tolist())],
         "task_classes": [[names[label] for label in task.classes] for task in seen],
         "task_train_seconds": done.task_train_seconds,
@@ -155,9 +161,14 @@ def _resume(experiment: Experiment, folder: RunFolder, probe: bool) -> dict[str,
     result, checkpoint, tasks = folder.result(), folder.checkpoint(), len(experiment.tasks)
     _require_same_start(folder, result, checkpoint)
     if checkpoint:
-        experiment.restore(checkpoint["learner"], checkpoint["progress"])
+        experiment.restore(checkpoint)
+        ours = folder.identity["config"]  # which must not claim a setting that was added since
+        for key in experiment.config.hyperparameters.keys() - checkpoint["config"].keys():
+            ours.pop(key, None)
     if answers(folder, tasks, probe):
         return result
+    if checkpoint and checkpoint.get("unsaved"):
+        raise FileExistsError(f"{unsaved_message(checkpoint['unsaved'])}, and choose another --out")
     if experiment.progress.batches > experiment.starts[-1] or (result and result["tasks"] > tasks):
         raise FileExistsError(f"{folder.path} is already past task {tasks}. Choose another --out")
     if result and not checkpoint and not folder.has_whole_curve(result["tasks"]):

@@ -69,7 +69,7 @@ def _trial(experiment: Experiment, metric: str, folder: RunFolder | None = None)
         folder.path.mkdir(exist_ok=True)
         with suppress(ValueError, FileExistsError):  # then the trial starts again
             if checkpoint := folder.checkpoint():
-                experiment.restore(checkpoint["learner"], checkpoint["progress"])
+                experiment.restore(checkpoint)
     try:
         yield from train(experiment, folder, shows_progress=False)
     except FloatingPointError:

@@ -39,9 +39,11 @@ class PacedOcar(Factorising):
         trust: float,
         refresh_every: int,
         recent: "RecentClasses | None",
+        max_factor_size: int = 8192,
     ) -> None:
         super().__init__(setup)
         self.kfac, self.recent = self.new_kfac(setup, damping), recent
+        self.kfac.max_factor_size = max_factor_size
         self.lr, self.ema, self.trust, self.refresh_every = lr, ema, trust, refresh_every
         self.parameters = list(setup.model.parameters())
         covered = {p for block in find_blocks(setup.model).values() for p in block.parameters}

@@ -15,13 +15,17 @@ from ..base import Part, restore, states_of
 from ..setup import Setup
 from ..._parts.memory import with_rows
 from ..._parts.networks import Classifier
+from ..._parts.scaling import FAR, fits_already, trimmed
 
 # %% ../../../nbs/2_methods/04_targets.ipynb #f4a45cdc
 class Classes(Part):
     def __init__(self, setup: Setup) -> None:
         self.setup, self.rows = setup, dict[int, int]()  # label → row of the head
 
-    def encode(self, labels: Tensor, networks: list[Classifier]) -> Tensor:
+    def is_ready(self) -> bool:
+        return True
+
+    def encode(self, images: Tensor, labels: Tensor, networks: list[Classifier]) -> Tensor:
         "What the `networks` should give for `labels`, on the host."
         return torch.tensor([self.rows.setdefault(y, len(self.rows)) for y in labels.tolist()])
 
@@ -53,28 +57,67 @@ class Values(Classes):
         self.rows, self.samples = {output: output for output in range(outputs)}, 0
         self.mean, self.squares = torch.zeros(2, outputs, dtype=torch.float64)
         self.targets = self.incoming = self.mean.new_zeros(0, outputs)
+        self.first = self.mean.new_zeros(2, 0, outputs)  # outputs and targets, until it is ready
+
+    def is_ready(self) -> bool:
+        return self.samples > 0
 
     def units(self) -> tuple[Tensor, Tensor]:
-        deviation = (self.squares / max(1, self.samples)).sqrt()
+        if not self.is_ready():  # the network's own predictions, or else the median
+            fits = not self.first.numel() or fits_already(*self.first)
+            centre = self.mean if fits else self.first[1].median(0).values
+            return centre, torch.full_like(self.mean, fits)
+        deviation = (self.squares / self.samples).sqrt()
         return self.mean, deviation.maximum(1e-12 * self.mean.abs()).clamp(min=1e-100)
 
-    def encode(self, labels: Tensor, networks: list[Classifier]) -> Tensor:
-        (mean, deviation), has_spread = self.units(), self.squares > 0
-        self.samples, self.incoming = self.samples + len(labels), labels
-        centre, share = labels.mean(0), len(labels) / self.samples
-        between = len(labels) * (1 - share) * (centre - self.mean).square()
-        self.squares = self.squares + (labels - centre).square().sum(0) + between
-        self.mean = self.mean.lerp(centre, share)
+    def encode(self, images: Tensor, labels: Tensor, networks: list[Classifier]) -> Tensor:
+        self.incoming = labels
+        if self.is_ready():
+            (mean, deviation), is_meant = self.units(), self.squares > 0
+            self._count(_within(labels, mean, deviation).where(is_meant, labels))
+        else:
+            outputs = self.setup.evaluate(self.setup.model, images).cpu()
+            self.first = torch.cat([self.first, torch.stack([outputs.double(), labels])], 1)
+            if self.first.shape[1] < 5:
+                return labels
+            mean, deviation = torch.zeros_like(self.mean), torch.ones_like(self.mean)
+            is_meant = self._start(*self.first)
         now, spread = self.units()
-        scale = (deviation / spread).where(has_spread, 1)
-        shift = ((mean - now) / spread).where(has_spread, 0)
+        scale = (deviation / spread).where(is_meant, 1)
+        shift = ((mean - now) / spread).where(is_meant, 0)
         for network in networks:
             _restate(network.head, scale, shift)
         return self._standardised(labels)
 
+    def _start(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        "Set the first units. Returns whether the network's outputs already mean something."
+        usual, self.first = trimmed(targets), self.first[:, :0]
+        spread = usual[-1] - usual[0]
+        self._count(_within(targets, usual.mean(0), spread).where(spread > 0, targets))
+        if fits := fits_already(outputs, targets):  # then the units may not be next to nothing
+            least = (outputs - targets).abs().median(0).values + 1e-3 * usual.abs().mean(0)
+            self.squares = self.squares.maximum(self.samples * least.square())
+        return torch.gt(self.squares, 0) & fits
+
+    def _count(self, labels: Tensor) -> None:
+        self.samples += len(labels)
+        centre, share = labels.mean(0), len(labels) / self.samples
+        between = len(labels) * (1 - share) * (centre - self.mean).square()
+        self.squares = self.squares + (labels - centre).square().sum(0) + between
+        self.mean = self.mean.lerp(centre, share)
+
     def _standardised(self, targets: Tensor) -> Tensor:
         mean, deviation = self.units()
-        return ((targets - mean) / deviation).to(self.setup.model.head.weight.dtype)
+        return (
+            ((targets - mean) / deviation).clamp(-FAR, FAR).to(self.setup.model.head.weight.dtype)
+        )
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"first": self.first}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        self.first = state.get("first", self.first)
 
     def groups(self, rows: Tensor) -> tuple[Tensor, int]:
         return torch.zeros(len(rows), dtype=torch.long), 1
@@ -90,6 +133,13 @@ class Values(Classes):
         mean, deviation = upload(self.units(), home := home_of_float64(scores.device))
         predictions: Tensor = scores.to(home) * deviation + mean
         return predictions
+
+
+def _within(targets: Tensor, mean: Tensor, deviation: Tensor) -> Tensor:
+    "Lone wild `targets` are drawn in. If most of a batch has moved, the limits move with it."
+    moved = (targets - mean).abs().median(0).values if len(targets) >= 3 else 0
+    reach = FAR * deviation + 2 * moved
+    return targets.clamp(mean - reach, mean + reach)
 
 
 @torch.no_grad()
