@@ -28,6 +28,11 @@ def _table(results: list[dict[str, Any]]) -> str:
             f"{name:{width}}{''.join(c.rjust(8) for c in cells)}{r['train_seconds']:9.1f} s"
         )
     lines.append(f"Percent, as a mean over tasks ({r['tasks']} trained); seed {r['seed']}.")
+    if r.get("a_last") is not None:
+        curve = "" if r["a_auc"] is None else f", A_auc {r['a_auc']:.1f}"
+        lines.append(
+            f"On the pooled test images of the classes seen: A_last {r['a_last']:.1f}{curve}."
+        )
     if bound:
         lines.append(f"WC-Acc is an upper bound: --eval {r['eval']} misses some minima.")
     if bound and r["eval"] == "tasks":

@@ -15,7 +15,7 @@ from .._files import load_tensors
 from .._parts.metrics import transfer
 
 # %% ../../nbs/9_source/08_build/12_formats.ipynb #bbf120d8
-RESULT_FORMAT, CHECKPOINT_FORMAT, LEARNER_FORMAT = 1, 2, 2
+RESULT_FORMAT, CHECKPOINT_FORMAT, LEARNER_FORMAT = 1, 3, 2
 METRICS = ["acc", "aaa", "wc_acc", "probed_acc"]
 LEADING = ["benchmark", "method", "seed", "tasks", "eval", *METRICS]
 
@@ -37,6 +37,12 @@ def require_format(path: Path, contents: object, version: int, fields: list[str]
     return contents
 
 
+def _name_the_sampler(config: Any, is_earlier: bool) -> None:
+    "Before records held pooled accuracies, `blurry=true` meant what is now `blurry=loose`."
+    if is_earlier and isinstance(config, dict) and config.get("blurry") is True:
+        config["blurry"] = "loose"
+
+
 def read_result(path: Path) -> dict[str, Any]:
     "The contents of a `result.json`."
     try:
@@ -46,6 +52,7 @@ def read_result(path: Path) -> dict[str, Any]:
     result = require_format(path, contents, RESULT_FORMAT, [*LEADING, "config", "data"])
     with suppress(KeyError, TypeError):  # earlier records lack these two, and hold their source
         result |= {k: v for k, v in transfer(result["test_accuracy"]).items() if k not in result}
+    _name_the_sampler(result["config"], "a_last" not in result)
     return result
 
 # %% ../../nbs/9_source/08_build/12_formats.ipynb #d0f7b7b2
@@ -57,6 +64,7 @@ def _upgraded(checkpoint: dict[str, Any]) -> dict[str, Any]:
         learner["loss"] = {key: learner.pop(key) for key in ("teacher", "first_classes")}
     elif checkpoint["format"] == 1 and method == "gdumb":
         checkpoint["progress"]["finishing"] = learner["epoch"]
+    _name_the_sampler(checkpoint["config"], checkpoint["format"] < 3)
     return checkpoint
 
 

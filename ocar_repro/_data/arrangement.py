@@ -25,7 +25,7 @@ def _as_names(value: object) -> list[str]:
 class Arrangement:
     order: Literal["shuffled", "given"] = "shuffled"  # of the samples
     class_order: Annotated[list[str], BeforeValidator(_as_names)] | None = None
-    blurry: bool = False
+    blurry: bool | Literal["loose"] = False
     disjoint_classes: Share = 0.5
     blurred_samples: Share = 0.1
 
@@ -69,6 +69,32 @@ def _blurred(
     return train.index_put((moved,), torch.randint(tasks, moved.shape, generator=generator))
 
 
+def _random_sizes(total: int, tasks: int, generator: torch.Generator) -> Tensor:
+    cuts = torch.randint(max(1, total), (tasks - 1,), generator=generator).sort().values
+    return cuts.diff(prepend=torch.tensor([0]), append=torch.tensor([total]))
+
+
+def _si_blurry(
+    labels: Tensor, classes: Tensor, tasks: int, how: Arrangement, generator: torch.Generator
+) -> Tensor:
+    "The task of each sample, for `classes` in that order."
+    disjoint = int(how.disjoint_classes * len(classes) + 1e-9) // tasks * tasks
+    for _ in range(1000):
+        sizes = [_random_sizes(n, tasks, generator) for n in (disjoint, len(classes) - disjoint)]
+        if (sizes[0] + sizes[1]).all():
+            break
+    else:
+        raise ValueError(f"{len(classes)} classes are too few for tasks={tasks} of random sizes")
+    place = classes.argsort()[labels]
+    train = torch.cat(list(map(torch.repeat_interleave, sizes)))[place]
+    rows = (place >= disjoint).nonzero().flatten()
+    rows = rows[torch.randperm(len(rows), generator=generator)]
+    shares = _random_sizes(int(how.blurred_samples * len(rows)), tasks, generator)
+    pool = torch.cat([rows[train[rows] == task][:n] for task, n in enumerate(shares.tolist())])
+    pool = pool[torch.randperm(len(pool), generator=generator)]
+    return train.index_put((pool,), torch.repeat_interleave(shares)[: len(pool)])
+
+
 def assign_tasks(
     dataset: Dataset, tasks: int, how: Arrangement, generator: torch.Generator
 ) -> tuple[Tensor, Tensor, Tensor]:
@@ -87,6 +113,9 @@ def assign_tasks(
         raise ValueError(f"{count} classes cannot fill tasks={tasks}")
     classes = torch.randperm(count, generator=generator)
     classes = _ordered(dataset.classes, how.class_order or [], classes)
+    if how.blurry is True:
+        train = _si_blurry(labels, classes, tasks, how, generator)
+        return train, _shared_out(dataset, train), classes
     groups = classes.tensor_split(tasks)
     if how.blurry:
         cuts = torch.randperm(count - 1, generator=generator)[: tasks - 1].sort().values + 1

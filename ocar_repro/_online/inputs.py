@@ -68,8 +68,8 @@ def require_ordinary(
 ) -> None:
     if values.is_complex():
         raise ValueError(f"{what} holds complex numbers")
-    if values.is_floating_point() and not (fine := values.abs().float() < largest).all():
-        place = (~fine).nonzero()[0].tolist()
+    if values.is_floating_point() and values.numel() and not float(values.abs().max()) < largest:
+        place = (~(values.abs().float() < largest)).nonzero()[0].tolist()
         what = f"the column {columns[place[1]]!r} of {what}" if columns else what
         raise ValueError(
             f"sample {place[0]} of {what} holds {values[tuple(place)].item():g}: "

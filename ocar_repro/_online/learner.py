@@ -189,7 +189,8 @@ class OnlineLearner:
         size = self._config.protocol.batch_size
         fewest = company = 2 if _normalises_batches(trainer.setup.model) else 1
         if len(inputs) == 1 and self._config.method.gathers:
-            company = max(fewest, min(size, 1 + self._quiet // 5))
+            size *= 2  # a step on a small network costs the same for twenty samples as for ten
+            company = max(fewest, min(size, 1 + self._quiet // 3))
         if self._present:
             self._follow(self._present, inputs, targets)
         if self._waiting:

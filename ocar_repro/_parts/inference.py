@@ -57,6 +57,9 @@ def _rebuild(
 def evaluating(network: nn.Module) -> Iterator[None]:
     "Eval mode, after which each module gets its own mode back."
     modes = {module: module.training for module in network.modules()}
+    if not any(modes.values()):
+        yield
+        return
     try:
         network.eval()
         yield
@@ -102,7 +105,8 @@ def _in_chunks(
     half: bool,
 ) -> Tensor:
     if not half:
-        return torch.cat([network(view(chunk)) for chunk in chunks])
+        outputs = [network(view(chunk)) for chunk in chunks]
+        return torch.cat(outputs) if outputs[1:] else outputs[0]
     # A cached copy of a weight would be frozen into a graph.
     with torch.autocast(chunks[0].device.type, torch.float16, cache_enabled=False):
         return torch.cat([network(view(chunk)).float() for chunk in chunks])

@@ -35,6 +35,8 @@ COLUMNS = {  # the field, and the schedules that count
     "WC-Acc ≤, sparse": ("wc_acc", ("sparse",)),
     "WC-Acc ≤, task ends": ("wc_acc", ("tasks",)),
     "Probed Acc": ("probed_acc", SCHEDULES),
+    "A last": ("a_last", SCHEDULES),
+    "A auc": ("a_auc", SCHEDULES),
 }
 TRANSFER = {
     "Forgetting": ("forgetting", SCHEDULES),

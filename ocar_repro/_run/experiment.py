@@ -47,9 +47,11 @@ class Progress:
     finishing: int = 0  # pieces of `finish_stream` since the last batch
     replayed_batches: int = 0
     failed_factorisations: int = 0
+    pooled_accuracy: list[float] = field(default_factory=list)  # on a blurry stream
 
 
 _MOST_UNSETTLED = 128
+_POOLED_EVERY = 1000  # samples, as in Si-Blurry
 
 
 class Experiment:
@@ -79,6 +81,8 @@ class Experiment:
         dataset = encoded(dataset, trainer.encoder, device) if trainer.encoder else dataset
         self.dataset, self.device, self.progress = on_device(dataset, device), device, Progress()
         self.starts = [0, *accumulate(len(task.batches) for task in self.tasks)]
+        self.batches = [batch for task in self.tasks for batch in task.batches]
+        self.samples = list(accumulate(map(len, self.batches)))
         self.train = self.dataset.train_images, dataset.train_labels
         self.test = self.dataset.test_images, dataset.test_labels
         self.listeners: list[Callable[[dict[str, Any]], object]] = []  # told of each evaluation
@@ -112,10 +116,19 @@ class Experiment:
         if not self.is_offline:
             if metrics.is_evaluated(self.config.eval, position + 1, len(batches)):
                 self._validate(done + 1)
+        if self.config.extras.blurry and self.tested and not self.is_offline:
+            if self.samples[progress.batches - 1] % _POOLED_EVERY < len(rows):
+                progress.pooled_accuracy.append(self.pooled_accuracy())
         if ended:
             progress.test_accuracy.append([] if self.is_offline else self._test(done + 1))
         if ended or self.may_wait or len(self._unsettled) >= _MOST_UNSETTLED:
             self.settle()
+
+    def pooled_accuracy(self) -> float:
+        "On all the test images of the classes that have been seen."
+        seen = self.train[1][torch.cat(self.batches[: self.progress.batches])].unique()
+        rows = [torch.isin(self.test[1], seen).nonzero().flatten()]
+        return _percents(self._hits(*self.test, rows), rows)[0]
 
     def _finish(self) -> None:
         if self.learner.needs_finishing():
@@ -243,7 +256,7 @@ class Experiment:
 
     def probed_accuracy(self) -> float:
         "The linear probe, fitted on three augmented passes over the images trained on."
-        rows = torch.cat([batch for task in self.tasks for batch in task.batches]).repeat(3)
+        rows = torch.cat(self.batches).repeat(3)
         tests, views = [task.test for task in self.tasks], self.setup.views
         (images, labels), (test_images, test_labels) = self.train, self.test
 

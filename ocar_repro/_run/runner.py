@@ -98,7 +98,7 @@ def _summarise(
     started = time.perf_counter()
     probed = experiment.probed_accuracy() if probe else None
     setup, names, seen = experiment.setup, experiment.dataset.classes, experiment.tasks
-    labels = experiment.train[1][torch.cat([batch for task in seen for batch in task.batches])]
+    labels = experiment.train[1][torch.cat(experiment.batches)]
     anytime = experiment.has_anytime_accuracy
     return {
         "format": RESULT_FORMAT,
@@ -112,6 +112,8 @@ def _summarise(
         "wc_acc": worst_case_accuracy(curve) if anytime else None,
         "wc_acc_is_upper_bound": config.eval != "every",
         "probed_acc": probed,
+        "a_last": experiment.pooled_accuracy() if config.extras.blurry else None,
+        "a_auc": fmean(done.pooled_accuracy) if done.pooled_accuracy else None,
         **transfer(done.test_accuracy),
         "train_seconds": sum(done.task_train_seconds),
         "train_cpu_seconds": done.train_cpu_seconds,

@@ -121,8 +121,8 @@ def test_a_head_with_a_temperature_is_scored_as_it_predicts(ending):
 @pytest.mark.parametrize(
     ("network", "message"),
     [
-        (lambda: Ending(lambda z, _: z.sigmoid()), "no softmax"),
-        (lambda: Ending(lambda z, _: z.relu_()), "no softmax"),
+        (lambda: Ending(lambda z, _: z.sigmoid()), "remove any softmax"),
+        (lambda: Ending(lambda z, _: z.relu_()), "remove any softmax"),
         (lambda: Ending(lambda z, _: {"a": z, "b": z}), "call its logits 'logits'"),
         (lambda: small().requires_grad_(False), "every parameter of the network is frozen"),
         (lambda: torch.jit.trace(small(), pictures()[0]), "plain nn.Module"),

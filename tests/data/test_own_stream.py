@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from ocar_repro import Replay, run
 from ocar_repro._build.config import configure
+from ocar_repro._data.arrangement import Arrangement, assign_tasks
 from ocar_repro._data.datasets import Dataset, load_digits
 from ocar_repro._data.folder import load_folder
 from ocar_repro._data.tables import load_table
@@ -114,7 +115,7 @@ def test_blurry_boundaries_move_the_stated_share_of_the_stated_classes():
     labels = torch.arange(10_000) % 20
     names = [f"c{number}" for number in range(20)]
     data = Dataset(torch.zeros(10_000, 1), labels, torch.zeros(10_000, 1), labels, names)
-    stream = stream_of(data, tasks=5, blurry=True, disjoint_classes=0.25, blurred_samples=0.2)
+    stream = stream_of(data, tasks=5, blurry="loose", disjoint_classes=0.25, blurred_samples=0.2)
     rows = [torch.cat([*task.batches, task.validation]) for task in stream]
     counts = torch.stack([labels[each].bincount(minlength=20) for each in rows])
     assert (counts.amax(0) == 500).sum() == 5
@@ -123,6 +124,38 @@ def test_blurry_boundaries_move_the_stated_share_of_the_stated_classes():
     assert len({int((counts.argmax(0) == task).sum()) for task in range(5)}) > 1
     with pytest.raises(ValueError, match="needs blurry=true"):
         stream_of(data, blurred_samples=0.2)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_si_blurry_cuts_the_two_kinds_apart_and_trades_a_random_number_for_each_task(seed):
+    labels = torch.arange(20_000) % 100
+    data = Dataset(labels[:, None], labels, labels[:, None], labels, list(map(str, range(100))))
+
+    def counts(share):
+        how = Arrangement(blurry=True, blurred_samples=share)
+        train, _, classes = assign_tasks(data, 5, how, torch.Generator().manual_seed(seed))
+        return (5 * labels + train).bincount(minlength=500).view(100, 5)[classes]
+
+    sharp, blurred = counts(0), counts(0.1)
+    homes = sharp.argmax(1)
+    assert (homes.diff() < 0).nonzero().flatten().tolist() == [49]  # each kind starts over
+    assert torch.equal(sharp[:50], blurred[:50]) and (sharp.amax(1) == 200).all()
+    strays = (blurred * (sharp == 0)).sum(0)
+    assert 0 < strays.sum() <= 1000 and strays.max() > 1.3 * strays.min()
+
+
+def test_a_blurry_run_reports_the_pooled_accuracy_of_the_classes_seen(monkeypatch):
+    class Zero(Replay):
+        def predict(self, images):
+            return torch.zeros(len(images), dtype=torch.long)
+
+    monkeypatch.setattr("ocar_repro._run.experiment._POOLED_EVERY", 20)
+    y = torch.cat([torch.zeros(100), torch.ones(200), torch.full((100,), 2)]).long()
+    settings = {"blurry": True, "blurred_samples": 0, "tasks": 3, "class_order": [0, 1, 2]}
+    result = run(data=(y[:, None] / 2, y), method=lambda s: Zero(s, 0.1), set=settings, **QUICK)
+    # 76, 152 and 76 samples: scored 3 times with one class, 8 times with two, and 4 with three.
+    assert result["a_last"] == 25 and result["acc"] == pytest.approx(100 / 3)
+    assert result["a_auc"] == pytest.approx((3 * 100 + 8 * 100 / 3 + 4 * 25) / 15, abs=1e-3)
 
 
 def test_domains_blur_too_and_keep_their_test_sets():
@@ -145,6 +178,12 @@ CLEAN = "label,size,weight\n" + "café,1.5,2\nNA,-2.25,1e3\n" * 5
         "sep=;\n" + CLEAN.replace(",", ";").replace("-", "−").replace("NA", "NA\xa0"),
         CLEAN.replace(",", " , ").replace("label", "Label"),
         CLEAN.replace("\n", ",,\n") + ",,,,\n\n",
+        '"","",""\nSensor export, March\nAll in mm,,\n' + CLEAN,
+        CLEAN.replace(",", "|"),
+        CLEAN.replace("1e3", '"1,000"'),
+        CLEAN.replace(",", ";").replace(".", ",").replace("1e3", "1.000"),
+        CLEAN.replace(",", "\t").replace("1e3", "1 000.0"),
+        "".join(f"{line},{n or 'Unnamed: 0'}\n" for n, line in enumerate(CLEAN.splitlines())),
         "\n" + CLEAN.replace("\n", "\n\n").rstrip(),
         CLEAN.replace("é", "e\u0301"),
         "\n".join('"' + line.replace(",", '","') + '"' for line in CLEAN.splitlines()),
@@ -161,7 +200,7 @@ def test_a_table_as_people_save_it_is_the_clean_one(text, tmp_path):
     ("text", "cause"),
     [
         (CLEAN.encode("cp1252"), "save it as CSV UTF-8"),
-        ("", "cannot read"),
+        ("", "cannot read|has 0 rows"),
         ("label,size\n", "has 0 rows"),
         (CLEAN.replace("label", "kind"), "set label_column to one of kind, size, weight"),
         (CLEAN.replace("size", "LABEL"), "two columns called 'label'"),
@@ -172,7 +211,11 @@ def test_a_table_as_people_save_it_is_the_clean_one(text, tmp_path):
         (CLEAN + "NA,1,5,1\n", "row 12 has more cells"),
         (CLEAN.replace("1.5,2", "1,5,2,0"), "row 2 has more cells"),
         ("label,x\n" + "".join(f"{n / 7},1\n" for n in range(40)), "continuous targets"),
-        ("label;x;y\na;1,5;2.622\nb;2,5;900\n", "points in 'y' and commas in 'x'"),
+        ("label;x\na;2.622\nb;900\n", "2.622 in the column 'x' could have decimals or thousands"),
+        ("label\tx\na\t1,251\nb\t980\n", "1,251 in the column 'x' could have decimals or"),
+        ("label,x\ncat,1\nCat,2\nCAT,3\ndog,4\n", "'cat', 'Cat', 'CAT' look like one class"),
+        ("label,id\na,1\nb,1\na,2\n", "'id' of .* is named like a row's number, but repeats"),
+        ("label,x\n" + "".join(f"{n * n},1\n" for n in range(40)), "continuous targets"),
         ("label,x,split\na,1,train\nb,1,val\n", "row 3: split is 'val'"),
         ("label,x,split\na,1,train\nb,1,test\n", "class b has test rows but no training rows"),
         ("label,path\na,one.png\nb,two.png\n", "row 2: there is no file"),

@@ -1,9 +1,12 @@
 """What `er-max` and `ocar-max` add to replay."""
 
+import copy
+
 import pytest
 import torch
 from torch.testing import assert_close
 
+from ocar_repro import check_method
 from ocar_repro._build.assembly import build_learner
 from ocar_repro._build.config import configure
 
@@ -50,16 +53,17 @@ def test_gentle_crops_shift_half_as_far_and_add_no_black(gentle):
     assert len(views.unique()) == (2 if gentle else 3)
 
 
-def test_the_scores_are_those_of_both_heads():
-    learner, x = train(learner_of("er-max"), 2, 21), torch.randn(7, 5)
-    kernel = learner._predictor.head(learner._predictor.average.network.features(x))
-    assert_close(
-        learner.class_scores(x), 0.3 * learner._predictor.average.network(x)[:, :4] + 10 * kernel
-    )
+@pytest.mark.parametrize("steady", [False, True])
+def test_the_scores_are_those_of_all_the_heads(steady):
+    learner, x = learner_of("er-max", steady=steady), torch.randn(7, 5)
+    first, predictor = copy.deepcopy(learner.setup.model.features), learner._predictor
+    average = train(learner, 2, 21)._predictor.average.network
+    fitted = predictor.head(average.features(x)) + (predictor.steady(first(x)) if steady else 0)
+    assert_close(learner.class_scores(x), 0.3 * average(x)[:, :4] + 10 * fitted)
 
 
-def test_without_a_memory_the_averaged_head_counts_once():
-    learner, x = train(learner_of("er-max", memory_size=0), 2, 21), torch.randn(7, 5)
+def test_without_any_classifier_the_averaged_head_counts_once():
+    learner, x = train(learner_of("er-max", memory_size=0, steady=False), 2, 21), torch.randn(7, 5)
     assert_close(learner.class_scores(x), learner._predictor.average.network(x))
 
 
@@ -67,14 +71,16 @@ def test_without_a_memory_the_averaged_head_counts_once():
 def test_the_control_has_the_additions_of_ocar_max_and_the_rest_of_er(benchmark):
     er, control, ours = (configure(benchmark, m).flat() for m in ("er", "er-max", "ocar-max"))
     additions = {key: ours[key] for key in control.keys() - er.keys()}
-    assert len(additions) == 8
+    assert len(additions) == 9
     assert control == er | additions | {"method": "er-max"}
 
 
-def test_a_memory_too_large_to_solve_is_refused():
-    learner_of("ocar-max", memory_size=10_000)
-    with pytest.raises(ValueError, match="memory_size=10001 is too large"):
-        learner_of("ocar-max", memory_size=10_001)
+def test_beside_a_large_memory_the_kernel_keeps_a_small_one_of_every_class(monkeypatch):
+    monkeypatch.setattr("ocar_repro._learners.parts.fitted.MOST_ANCHORS", 30)
+    learner = train(learner_of("ocar-max", memory_size=1_000_000), 3, 21)
+    anchors = learner._predictor.head.memory
+    assert len(learner.setup.memory) == 630 and anchors.labels.bincount().tolist() == [5] * 6
+    check_method("ocar-max", memory_size=50, passes=1)
 
 
 @pytest.mark.parametrize("side", [32, 40])  # with the compiled kernel, and without

@@ -40,7 +40,7 @@ def test_mirror_images_score_alike_only_where_training_flips(benchmark, shape, m
 
 
 def test_a_large_memory_is_sampled_from_end_to_end(monkeypatch):
-    monkeypatch.setattr(plus, "_MOST_ANCHORS", 40)
+    monkeypatch.setattr(plus, "MOST_ANCHORS", 40)
     learner, _ = trained("digits", (8, 8, 1), batches=10, refit_every=1)
     late = learner._predictor.features(learner.setup.memory.images[50:])
     assert len(learner.setup.memory) == 100 and len(learner._predictor.head.anchors) == 40

@@ -89,7 +89,7 @@ def test_it_gives_the_weights_of_a_run():
     experiment = Experiment(config, data, torch.device("cpu"), network=mlp(6))
     while not experiment.is_finished:
         experiment.advance()
-    learner = OnlineLearner(mlp(6), seed=3)
+    learner = OnlineLearner(mlp(6), "ocar-auto", seed=3)
     for rows in (batch for task in experiment.tasks for batch in task.batches):
         assert len(rows) > 1
         learner.observe(data.train_images[rows], data.train_labels[rows])
@@ -155,7 +155,7 @@ WITH_NAN = X.index_fill(0, torch.tensor(4), torch.nan)
         (X[:2], [77, 2**70], "too large"),
         (X, torch.eye(10), "one-hot"),
         ([[1, 2], [3]], [0, 1], "numbers of one shape"),
-        ({"x": X}, Y, "numbers of one shape"),
+        ({"x": X}, Y, "a tokenizer's output"),
         (X.to(torch.complex64), Y, "complex"),
         (["a.png"], [0], "and not pictures"),
     ],
@@ -269,7 +269,8 @@ def test_regression_finds_the_least_squares_fit_of_a_drifting_stream(options):
 
 
 def test_a_diverged_learner_does_not_replace_a_good_file(tmp_path):
-    learner = feed(OnlineLearner(nn.Linear(6, 1), "er"), X, X[:, 0])
+    learner = feed(OnlineLearner(nn.Linear(6, 1), "er", standardise=False), X, X[:, 0])
+    learner._trainer.learner.loss = lambda step: (step.logits - step.labels).square().mean()
     learner.save(path := tmp_path / "learner.pt")
     with pytest.raises(FloatingPointError, match="diverged"):
         feed(learner, 1e11 * X.repeat(9, 1), X[:, 0].repeat(9))
@@ -287,7 +288,7 @@ def test_a_wrong_model_or_file_is_refused_and_the_model_is_untouched(tmp_path):
     assert_same(wrong.state_dict(), before)
     with pytest.raises(ValueError, match="pass it again"):
         OnlineLearner.load(path)
-    torch.save(torch.load(path) | {"format": 2}, later := tmp_path / "later.pt")
+    torch.save(torch.load(path) | {"format": 3}, later := tmp_path / "later.pt")
     torch.save(before, foreign := tmp_path / "foreign.pt")
     path.write_bytes(path.read_bytes()[:-99])
     for file, cause in [(later, "upgrade"), (foreign, "not written by"), (path, "damaged")]:
@@ -315,9 +316,13 @@ def test_a_user_s_method_is_passed_again_and_never_imported_from_the_file(tmp_pa
 
 
 def test_its_state_stops_growing_once_the_memory_is_full(tmp_path):
-    (x, y), learner, sizes = blobs(), OnlineLearner(mlp(), memory_size=12, passes=1), []
+    (x, y), learner, sizes = (
+        blobs(),
+        OnlineLearner(mlp(), memory_size=12, passes=1, refit_every=1),
+        [],
+    )
     for _ in range(3):
-        feed(learner, x, y).save(tmp_path / "learner.pt")
+        feed(learner, x.repeat(5, 1), y.repeat(5), 12).save(tmp_path / "learner.pt")
         sizes.append((tmp_path / "learner.pt").stat().st_size)
     assert max(sizes) - min(sizes) <= 64
 

@@ -35,11 +35,21 @@ def test_a_run_of_ours_goes_on_as_34afe33_would_have(name, stored):
     torch.testing.assert_close(ours, chances, atol=2e-3, rtol=0)
 
 
+def test_a_blurry_run_goes_on_with_its_own_sampler(stored):
+    with pytest.raises(FileExistsError, match="blurry is loose, not True"):
+        second.blurred(stored / "blurry", 2)
+    scores = second.blurred(stored / "blurry", 2, "loose")["test_accuracy"]
+    assert scores[1] == pytest.approx(torch.load(stored / "expected.pt")["blurry"][1], abs=2)
+
+
 @pytest.mark.parametrize("name", second.LEARNERS)
 def test_a_saved_learner_predicts_and_goes_on_as_34afe33_would_have(name, stored):
     learner = OnlineLearner.load(stored / f"{name} learner.pt", second.network())
     expected = torch.load(stored / "expected.pt")[name]
-    torch.testing.assert_close(second.answers(learner, name), expected, atol=2e-3, rtol=1e-4)
+    before, after = second.answers(learner, name)
+    torch.testing.assert_close(before, expected[0], atol=1e-4, rtol=1e-5)
+    # A regression's loss now grows only in proportion beyond three deviations, which are 100 here.
+    torch.testing.assert_close(after, expected[1], atol=2e-3, rtol=2e-3 * ("regression" in name))
 
 
 @pytest.mark.parametrize("name", METHODS)
@@ -56,7 +66,9 @@ def test_a_run_goes_on_as_the_release_would_have(name, stored):
 
 
 def test_records_are_read(stored):
-    assert len(load_runs(stored)) == len({*METHODS, *second.METHODS, "private"})  # a user's method
+    assert len(load_runs(stored)) == len(
+        {*METHODS, *second.METHODS, "private", "blurry"}
+    )  # a user's method
 
 
 def test_a_study_goes_on(stored, capsys):

@@ -37,6 +37,12 @@ def train(name, out, tasks):
     return run(method=name, **options, eval="every")
 
 
+def blurred(out, tasks, blurry=True):
+    options = {"benchmark": "digits", "method": "er", "set": {"blurry": blurry, "memory_size": 20}}
+    options |= {"network": lambda classes: nn.Sequential(nn.Flatten(), nn.Linear(64, classes))}
+    return run(**options, out=out, stop_after_task=tasks, quiet=True, device="cpu", threads=1)
+
+
 def answers(learner, name):
     """Before and after the second half of the samples."""
     x, y = samples(name)
@@ -56,6 +62,8 @@ if __name__ == "__main__":
             chances = OnlineLearner.load(whole, network()).predict_proba(samples(name)[0][::10])
             expected[f"run of {name}"] = aaa, chances
             shutil.rmtree(whole)
+        blurred(folder / "blurry", 1)
+        expected["blurry"] = blurred(None, 2)["test_accuracy"]
         for name in LEARNERS:
             torch.manual_seed(0)
             learner = OnlineLearner(network(), name.split()[0], **settings(name))

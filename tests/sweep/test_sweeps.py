@@ -24,14 +24,22 @@ from ocar_repro.cli import main
 
 SHORT = ["--benchmark", "digits", "--device", "cpu", "--stop-after-task", "1"]
 OWN = """
-import pathlib, time
+import pathlib, signal, time
 from ocar_repro import Replay
 
 class Slow(Replay):
     def observe(self, images, labels):
-        if pathlib.Path("slow").exists():
+        if pathlib.Path("slow").exists():  # then this batch lasts until the run is told to stop
+            told, theirs = [], {n: signal.getsignal(n) for n in (signal.SIGTERM, signal.SIGUSR2)}
+            for number in theirs:
+                signal.signal(number, lambda number, _: told.append(number))
             pathlib.Path("training").touch()
-            time.sleep(0.5)
+            while not told and pathlib.Path("slow").exists():
+                time.sleep(0.02)
+            for number, handler in theirs.items():
+                signal.signal(number, handler)
+            for number in told:
+                signal.raise_signal(number)
         return super().observe(images, labels)
 
 def mine(setup, *, lr=0.1):
@@ -46,12 +54,11 @@ def project(tmp_path, monkeypatch):
     return tmp_path
 
 
-def wait_for(path):
-    for _ in range(1200):
-        if path.exists():
-            return path.unlink()
-        time.sleep(0.1)
-    pytest.fail(f"{path} never appeared")
+def wait_for(path, process=None):
+    while not path.exists():
+        assert process is None or process.poll() is None, f"it ended before {path} appeared"
+        time.sleep(0.05)
+    path.unlink()
 
 
 def test_a_sweep_stops_resumes_skips_and_names_a_failure(project, capsys):
@@ -59,11 +66,11 @@ def test_a_sweep_stops_resumes_skips_and_names_a_failure(project, capsys):
     command += ["--jobs", "1", "--set", "er:lr=1e20", "passes=1"]
     (project / "slow").touch()
     with subprocess.Popen([sys.executable, "-m", "ocar_repro", *command]) as sweep:
-        wait_for(project / "training")
+        wait_for(project / "training", sweep)
         sweep.send_signal(signal.SIGTERM)
     folder = project / "grid/own.py.mine/seed0"
     assert sweep.returncode == 143 and not (project / "grid/er").exists()
-    assert 0 < torch.load(folder / "checkpoint.pt")["progress"]["batches"] < 20
+    assert torch.load(folder / "checkpoint.pt")["progress"]["batches"] == 1
     (project / "slow").unlink()
     assert main(command) == 1
     assert "1 of 2 runs failed:\n  er seed 0: training diverged" in capsys.readouterr().err

@@ -8,6 +8,7 @@ from ..._curvature.gathering import widened
 
 # %% ../../../nbs/2_methods/21_plus.ipynb #3837fa29
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ..losses import Step, distillation_loss, replay_loss

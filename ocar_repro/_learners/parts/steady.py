@@ -69,9 +69,14 @@ class SteadyHead(Part):
             weights = torch.cholesky_solve(self.sums, torch.linalg.cholesky_ex(damped)[0])
             per_class = int(self.counts.sum()) / int(self.counts.count_nonzero())
             weights *= (per_class / (weights * self.sums).sum(0).clamp(min=1e-30)).sqrt()
+            weights *= upload(self._head_start(), weights.device)
             self._weights = weights.to(self.projection.dtype).to(self.projection.device)
         scores: Tensor = self.widened(features) @ self._weights
         return scores
+
+    def _head_start(self) -> Tensor:
+        youth = ((50 - self.counts) / 30).clamp(0, 1) * (self.counts > 0)
+        return 1 + min(2.0, len(youth) / 50) * youth / youth.sum().clamp(min=1)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
