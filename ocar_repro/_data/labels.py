@@ -208,6 +208,7 @@ def require_streamed_classes(seen: Mapping[int, tuple[int, int]]) -> None:
     singles = [first for count, first in seen.values() if count == 1]
     is_unlike_numbering = abs(low) > 1 + 5 * (high - low) / len(seen) or high - low > 25_000
     lasting = sum(first < samples - 100 for first in singles)
-    has_tails = samples > 5 * len(seen) and high - low >= len(seen) and lasting >= len(seen) / 7
+    share = 1 / 20 if is_unlike_numbering else 1 / 7
+    has_tails = samples > 5 * len(seen) and high - low >= len(seen) and lasting >= share * len(seen)
     if has_tails or (is_unlike_numbering and len(singles) >= len(seen) / 4):
         raise _measurements(seen)

@@ -5,6 +5,7 @@ __all__ = ['read_table', 'as_numbers', 'load_table']
 
 # %% ../../nbs/9_source/07_data/16_tables.ipynb #a3a3798d
 import csv
+import re
 from collections import Counter
 from collections.abc import Collection
 from itertools import islice
@@ -118,6 +119,11 @@ def as_numbers(table: pd.DataFrame, path: Path, optional: Collection[str] = ()) 
             marks |= {"."} if (cells.astype(float) % 1).any() else set()
             continue
         cells = cells.fillna("").astype(str).str.replace("−", "-")
+        if len(signs := set(re.findall("[$€£¥%]", "".join(cells)))) == 1:
+            if (sign := signs.pop()) != "%" or cells.str.contains(sign).all():
+                cells = cells.str.replace(sign, "").str.strip()
+        cells = cells.str.replace(r"^\((.+)\)$", r"-\1", regex=True)  # as accountants write them
+        cells = cells.str.replace(r"^(\d.*)-$", r"-\1", regex=True)
         read = {mark: _read_with(mark, cells) for mark in ".,"}
         if whole := {mark: values for mark, values in read.items() if values.notna().all()}:
             ways[name] = whole, cells

@@ -10,6 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .._parts.scaling import FAR
+
 # %% ../../nbs/2_methods/01_losses.ipynb #173f1435
 @dataclass(frozen=True)
 class Step:
@@ -33,8 +35,9 @@ class Step:
 def replay_loss(step: Step) -> Tensor:
     "The mean cross-entropy of incoming and replayed rows alike; in regression, the squared error."
     if step.labels.is_floating_point():
-        # Beyond three deviations it grows only in proportion, so that no target can drag the fit.
-        return F.huber_loss(step.logits, step.labels, reduction="none", delta=3).sum(1).mean()
+        # Beyond three deviations it grows only in proportion, and a wild target is left out.
+        errors = F.huber_loss(step.logits, step.labels, reduction="none", delta=3)
+        return errors.where(step.labels.abs() < FAR, 0).sum(1).mean()
     return F.cross_entropy(step.logits, step.labels)
 
 # %% ../../nbs/2_methods/01_losses.ipynb #fc5a407c

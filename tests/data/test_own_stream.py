@@ -180,6 +180,8 @@ CLEAN = "label,size,weight\n" + "café,1.5,2\nNA,-2.25,1e3\n" * 5
         CLEAN.replace("\n", ",,\n") + ",,,,\n\n",
         '"","",""\nSensor export, March\nAll in mm,,\n' + CLEAN,
         CLEAN.replace(",", "|"),
+        CLEAN.replace("-2.25", "($2.25)").replace("1.5", "$1.50"),
+        CLEAN.replace("-2.25", "2.25-%").replace("1.5", "1.5 %"),
         CLEAN.replace("1e3", '"1,000"'),
         CLEAN.replace(",", ";").replace(".", ",").replace("1e3", "1.000"),
         CLEAN.replace(",", "\t").replace("1e3", "1 000.0"),

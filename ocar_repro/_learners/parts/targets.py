@@ -93,7 +93,8 @@ class Values(Classes):
         "Set the first units. Returns whether the network's outputs already mean something."
         usual, self.first = trimmed(targets), self.first[:, :0]
         spread = usual[-1] - usual[0]
-        self._count(_within(targets, usual.mean(0), spread).where(spread > 0, targets))
+        is_wild = ((targets - usual.mean(0)).abs() > FAR * spread) & (spread > 0)
+        self._count(targets.where(~is_wild, usual.mean(0)))
         if fits := fits_already(outputs, targets):  # then the units may not be next to nothing
             least = (outputs - targets).abs().median(0).values + 1e-3 * usual.abs().mean(0)
             self.squares = self.squares.maximum(self.samples * least.square())
