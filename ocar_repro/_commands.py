@@ -299,6 +299,7 @@ def tune(
     print(f"The best validation {metric} is {score:.1f}, with")
     known = known_settings(config.benchmark, config.method)
     fixed = [word for word in set or () if choose("", word.partition("=")[0], known) not in values]
+    print(f"--tuned {shlex.quote(str(out))} in ocar sweep, or anywhere with")
     print(shlex.join(["--set", *fixed, *tuning.as_words(values).split()]))
 
 

@@ -82,6 +82,7 @@ def _parser() -> argparse.ArgumentParser:
     sweep(
         "--vary", **several, metavar="KEY=A,B", help="run each value of a setting, as an ablation"
     )
+    sweep("--tuned", **several, type=Path, metavar="DIR", help="use what ocar tune found there")
     sweep("--tensorboard", action="store_true", help="log each evaluation in its run's folder")
     sweep("--out", **folder, required=True, help="gets <method>/seed<N> and logs")
     sweep("--jobs", **_number(10_000), help="processes at once (default: one for each core or GPU)")

@@ -17,6 +17,7 @@ from matplotlib.axes import Axes
 from matplotlib.rcsetup import cycler
 from numpy.typing import ArrayLike
 
+from ._learners.methods import IN_THE_PAPER
 from ._run.records import read_curve
 
 # %% ../nbs/9_source/12_report/03_plots.ipynb #8621c9bc
@@ -24,7 +25,7 @@ _PALETTE = sns.color_palette("colorblind").as_hex()
 _COLORS = dict(
     zip(["ocar", "er", "ocar-ace", "er-ace"], [_PALETTE[i] for i in (0, 1, 2, 4)], strict=True)
 ) | {"ocar-plus": "#a50f45", "er-plus": "#333333", "ocar-auto": "#117733", "ranpac": "#332288"}
-_COLORS |= {"ocar-max": "#6a3d9a", "er-max": "#8c6d31"}
+_COLORS |= {"ocar-max": "#6a3d9a", "er-max": "#8c6d31", "er-mkd": "#44aa99", "mose": "#882255"}
 _STYLE: dict[Any, Any] = {
     **sns.axes_style("ticks"),
     "axes.prop_cycle": cycler(color=_PALETTE),
@@ -48,6 +49,11 @@ def method_color(method: str) -> str:
     return _COLORS.get(method.lower(), spare[zlib.crc32(method.lower().encode()) % len(spare)])
 
 
+def _name(method: str) -> str:
+    "The paper's methods as it writes them, and any other as it is typed."
+    return method.upper() if method in IN_THE_PAPER else method
+
+
 def _axes(ax: Axes | None, size: tuple[float, float]) -> Axes:
     with plt.rc_context(_STYLE):
         return ax or plt.subplots(figsize=size)[1]
@@ -67,7 +73,7 @@ def _plot_curves(
     ax, handles = _axes(ax, (7.5, 3.2)), {}
     for method, line in zip(runs["method"], lines, strict=True):
         width = 1.5 if len(line) < 500 else 0.7
-        (handles[method.upper()],) = ax.plot(line, color=method_color(method), linewidth=width)
+        (handles[_name(method)],) = ax.plot(line, color=method_color(method), linewidth=width)
     for switch in max(curves, key=len).groupby("train_task")["batch"].max().iloc[:-1]:
         ax.axvline(switch, color="0.85", linewidth=0.8, zorder=0)
     ax.set(
@@ -100,7 +106,7 @@ def plot_accuracy_matrix(run: "Mapping[str, Any] | pd.Series[Any]", ax: Axes | N
     options: dict[str, Any] = {"annot": len(matrix) <= 8, "fmt": ".0f", "cbar_kws": bar}
     options |= dict.fromkeys(["xticklabels", "yticklabels"], 1 + len(matrix) // 10)
     sns.heatmap(matrix, vmin=0, vmax=100, cmap="viridis", square=True, ax=ax, **options)
-    ax.set(xlabel="Task evaluated", ylabel="After task", title=run["method"].upper())
+    ax.set(xlabel="Task evaluated", ylabel="After task", title=_name(run["method"]))
     ax.tick_params(rotation=0)
     return ax
 

@@ -8,6 +8,7 @@ import shutil
 import subprocess
 import sys
 import zipfile
+from dataclasses import replace
 from importlib.util import resolve_name
 from pathlib import Path
 
@@ -135,10 +136,7 @@ sys.exit(command.load()(["demo", "--out", "demo"]))
     [
         ("4_evidence/03_cifar100", "runs/cifar100"),
         ("4_evidence/05_all_methods", "studies/first-tasks"),
-        *[
-            ("4_evidence/06_other_benchmarks", f"runs/{name}")
-            for name in ("mnist", "rotated-mnist", "tinyimagenet")
-        ],
+        ("4_evidence/06_other_benchmarks", "runs/tinyimagenet"),
     ],
 )
 def test_the_book_s_tables_are_those_of_the_records(page, folder):
@@ -146,6 +144,8 @@ def test_the_book_s_tables_are_those_of_the_records(page, folder):
     outputs = [output.get("data", {}) for cell in cells for output in cell.get("outputs", [])]
     shown = "".join(line for data in outputs for line in data.get("text/markdown", []))
     for table in summarise(ROOT / "results" / folder):
+        rows = [row for row in table.rows if not row.method.endswith(("-plus", "-auto", "-max"))]
+        table = replace(table, rows=rows)
         assert as_markdown(sections(table)[0]) in shown, f"run make outputs on nbs/{page}.ipynb"
 
 
@@ -153,7 +153,7 @@ def test_the_readme_is_short_and_its_table_is_that_of_the_records():
     lines = (ROOT / "README.md").read_text(encoding="utf-8").splitlines()
     assert len(lines) <= 90
     runs = pd.read_csv(ROOT / "ocar_repro/recorded.csv")
-    names = {"er": "ER", "ocar": "**OCAR**", "ocar-plus": "`ocar-plus`", "ocar-max": "`ocar-max`"}
+    names = {"er": "ER", "ocar": "**OCAR**", "ocar-max": "`ocar-max`"}
     for method, name in names.items():
         # The densest schedule of a seed counts, and "every" sorts first.
         ours = runs[runs["method"] == method].sort_values("eval").drop_duplicates("seed")

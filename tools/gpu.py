@@ -34,11 +34,10 @@ ROOT = Path(__file__).parents[1]
 FLEET, SEEDS, SECONDS_TO_SAVE = 8, range(5), 10
 VARIANTS: dict[str, dict[str, Any]] = {
     "ocar-exact": {"method": "ocar", "settings": {"fisher": "exact", "refresh_every": 1}},
-    "ocar-max-wide": {  # the protocol of the best figures in other papers
-        "method": "ocar-max",
-        "settings": {"tasks": 10, "replay_size": 64, "passes": 1},
-        "network": f"{ROOT / 'benchmarks/studies/wide_resnet.py'}:resnet18",
-    },
+    "ocar-every-batch": {"method": "ocar", "settings": {"refresh_every": 1}},
+    "er-tinyimagenet": {"benchmark": "tinyimagenet", "method": "er"},
+    "ocar-tinyimagenet": {"benchmark": "tinyimagenet", "method": "ocar"},
+    "ocar-max-wide": {"benchmark": "cifar100-wide", "method": "ocar-max"},
 }
 HEAVY = ["scr", "ocm", "onpro"]  # one of them keeps a card busy
 Row = tuple[str, int]
@@ -48,17 +47,27 @@ def priorities() -> Iterator[list[Row]]:
     """Runs that may share a fleet, most important first. The first two go alone, to be timed."""
     yield from ([(name, 0)] for name in ("ocar", "er"))
     yield [(name, seed) for seed in SEEDS[1:] for name in ("ocar", "er")]
+    questions = [
+        [("ocar-every-batch", seed) for seed in SEEDS[:3]],
+        [*(("er-mkd", seed) for seed in SEEDS[:3]), ("mose", 0)],
+        [("er-tinyimagenet", 0), ("ocar-tinyimagenet", 0)],
+        [("ocar-max-wide", 0)],
+    ]
+    yield from questions
     yield [("ocar-exact", seed) for seed in SEEDS]
     yield [(name, 0) for name in HEAVY]
-    elsewhere = "er", "ocar", *HEAVY, "ranpac"  # the last is for pretrained networks
-    yield [(name, seed) for name in METHODS if name not in elsewhere for seed in SEEDS]
-    yield [("ocar-max-wide", seed) for seed in SEEDS]
+    asked = [row for rows in questions for row in rows]
+    elsewhere = "er", "ocar", "ocar-exact", *HEAVY, "ranpac"  # the last is for pretrained networks
+    for names in (METHODS, VARIANTS):
+        rest = [(name, seed) for name in names if name not in elsewhere for seed in SEEDS]
+        yield [row for row in rest if row not in asked]
     yield [(name, seed) for seed in SEEDS[1:] for name in HEAVY]
 
 
 def config_of(row: Row, benchmark: str) -> Config:
     name, seed = row
-    return configure(benchmark, seed=seed, eval="every", **VARIANTS.get(name, {"method": name}))
+    options: dict[str, Any] = {"benchmark": benchmark, "method": name} | VARIANTS.get(name, {})
+    return configure(seed=seed, eval="every", **options)
 
 
 def call(arguments: list[object], deadline: float, root: Path = ROOT) -> bool:
@@ -145,7 +154,9 @@ def run_table(
     """Make the missing runs until the deadline, and return those that failed."""
 
     def place(root: Path, row: Row) -> Path:
-        return root / benchmark / row[0] / f"seed{row[1]}"
+        return (
+            root / VARIANTS.get(row[0], {}).get("benchmark", benchmark) / row[0] / f"seed{row[1]}"
+        )
 
     def request(row: Row) -> Request:
         return Request(config_of(row, benchmark), device, out=place(runs, row), graphs=graphs)
@@ -163,7 +174,8 @@ def run_table(
             for index, outcome in run_together(list(map(request, rows)), is_late):
                 row = rows[index]
                 if isinstance(outcome, Exception):
-                    if not explain(outcome) or isinstance(outcome, OSError):
+                    lacks_data = isinstance(outcome, FileNotFoundError) and row[0] in VARIANTS
+                    if not explain(outcome) or (isinstance(outcome, OSError) and not lacks_data):
                         raise outcome  # the others would meet it too
                     failed.append(row)
                     print(f"{row[0]} seed {row[1]}: {explain(outcome)}", flush=True)

@@ -53,6 +53,6 @@ def ratios(method: str, batches: int = 60) -> dict[str, float]:
 
 if __name__ == "__main__":
     with machine.computing(threads=1):
-        record = {"peak_mb": peaks(), "time": {m: ratios(m) for m in ("er", "ocar-auto")}}
+        record = {"peak_mb": peaks(), "time": {m: ratios(m) for m in ("er", "ocar-max")}}
         record |= {"hardware": machine.hardware(CPU), "versions": machine.versions()}
     save_json(record, Path(sys.argv[1]))

@@ -33,7 +33,7 @@ def dataset(benchmark: str) -> Dataset:
 def score(benchmark: str, method: str, lr: float, seed: int) -> float:
     settings, stop, schedule = {"lr": lr}, None, "every"
     if benchmark != "digits":
-        settings["validation"] = 0.95 if method in ("scr", "ocm", "onpro") else 0.75
+        settings["validation"] = 0.95 if method in ("scr", "ocm", "onpro", "mose") else 0.75
         stop, schedule = 2, "sparse"
     config = configure(benchmark, method, seed, schedule, settings)
     experiment = Experiment(config, dataset(benchmark), torch.device("cpu"), stop, tested=False)
@@ -44,7 +44,7 @@ def score(benchmark: str, method: str, lr: float, seed: int) -> float:
 
 
 def climb(benchmark: str, method: str) -> dict[float, float]:
-    small, adam = benchmark == "digits", method in ("ocm", "onpro")
+    small, adam = benchmark == "digits", method in ("ocm", "onpro", "er-mkd", "mose")
     factor, start = (2, 0.004 if adam else 0.1) if small else (3, 0.001 if adam else 0.03)
     seeds = (100, 101, 102) if small and not adam else (100,)
     scores, best, chosen = dict[int, float](), 0, 0
@@ -67,7 +67,7 @@ if __name__ == "__main__":
     options = parser.parse_args()
     rows = pd.read_csv(options.out).to_dict("records") if options.out.exists() else []
     with computing(threads=1):
-        for method in IN_THE_PAPER:
+        for method in (*IN_THE_PAPER, "er-mkd", "mose"):
             if all(row["method"] != method for row in rows):
                 scores = climb(options.benchmark, method)
                 rows += [{"method": method, "lr": lr, "score": s} for lr, s in scores.items()]

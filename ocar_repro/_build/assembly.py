@@ -84,9 +84,10 @@ def build_setup(
             raise ValueError("the inputs are integers: make them uint8 or float, or pass a network")
     bears_graphs = network is None or config.extras.freeze
     half = device.type == "cuda" and network is None and not config.extras.freeze
+    balanced = config.extras.reservoir == "balanced"
     return Setup(
         model=model,
-        memory=Memory(protocol.memory_size, shape, device, generator("memory"), dtype),
+        memory=Memory(protocol.memory_size, shape, device, generator("memory"), dtype, balanced),
         views=views,
         passes=protocol.passes,
         replay_size=protocol.replay_size,

@@ -51,6 +51,7 @@ class Config:
         named |= {"method_code": self.method.code} if self.method.code else {}
         named |= {"network": self.network.name} if self.network else {}
         flat = named | self.options | asdict(self.protocol) | self.extras.changed()
+        flat |= {key: getattr(self.extras, key) for key in preset_of(self.benchmark).extras}
         flat = {key: flat[key] for key in flat if self.benchmark or key not in _OF_A_RUN}
         flat |= self.hyperparameters
         return dict(json.loads(json.dumps(flat)))
@@ -100,7 +101,7 @@ def configure(
     )
     values |= preset.tuned.get(found.name, {})
     protocol, known, given = asdict(preset.protocol), known_settings(benchmark, found), set()
-    extras: dict[str, Any] = {"freeze": True} if found.freezes else {}
+    extras: dict[str, Any] = {**preset.extras, **({"freeze": True} if found.freezes else {})}
     for key, value in pairs(settings):
         key = choose(f"setting of {found.name}", key, known)
         groups = (own, values), (for_data, options), (protocol, protocol)

@@ -25,6 +25,7 @@ class Extras(Arrangement):
     momentum: Annotated[float, Field(ge=0, lt=1)] = 0.0
     weight_decay: NonNegative = 0.0
     freeze: bool = False
+    reservoir: Literal["balanced", "plain"] = "balanced"
     standardise: bool = True
     input_size: Side | None = None
 

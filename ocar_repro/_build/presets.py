@@ -14,6 +14,7 @@ import torch
 from pydantic import Field
 
 from .settings import keywords
+from .._data.cifar10 import load_cifar10
 from .._data.cifar100 import load_cifar100
 from .._data.clear import load_clear
 from .._data.datasets import Dataset, load_digits
@@ -51,6 +52,7 @@ class Preset:
     views: Callable[..., Views]  # from the shape of an image and the device
     protocol: Protocol
     tuned: Tuned = field(default_factory=dict)
+    extras: Mapping[str, Any] = field(default_factory=dict)
 
     def options(self) -> dict[str, inspect.Parameter]:
         return keywords(self.views)
@@ -114,6 +116,8 @@ _RATES = {
     "ocar": (0.1, 0.00037, 0.00037),
     "ocar-derpp": (0.0031, 1.4e-05, 0.00012),
     "ocar-ace": (0.1, 0.00037, 0.00037),
+    "er-mkd": (0.004, 0.00033, 0.001),
+    "mose": (0.008, 0.00033, 0.001),
 }
 
 
@@ -133,13 +137,29 @@ _OWN_FILES = Benchmark(
     protocol=Protocol(tasks=5, short_batch="learn"),
     classes_per_task=2,
 )
+_CIFAR100 = Benchmark(
+    load=load_cifar100,
+    network=slim_resnet18,
+    views=_fixed_views([0.5071, 0.4865, 0.4409], [0.2673, 0.2564, 0.2762], 4, True),
+    protocol=Protocol(),
+    classes_per_task=5,
+)
+_WIDE = replace(
+    _CIFAR100,
+    network=partial(slim_resnet18, width=64),
+    protocol=Protocol(tasks=10, replay_size=64, passes=1, validation=0.02),
+    extras={"reservoir": "plain"},
+    classes_per_task=10,
+)
 BENCHMARKS = {
-    "cifar100": Benchmark(
-        load=load_cifar100,
-        network=slim_resnet18,
-        views=_fixed_views([0.5071, 0.4865, 0.4409], [0.2673, 0.2564, 0.2762], 4, True),
-        protocol=Protocol(),
-        classes_per_task=5,
+    "cifar100": _CIFAR100,
+    "cifar100-wide": _WIDE,
+    "cifar10": replace(
+        _WIDE,
+        load=load_cifar10,
+        views=_fixed_views([0.4914, 0.4822, 0.4465], [0.2470, 0.2435, 0.2616], 4, True),
+        protocol=replace(_WIDE.protocol, tasks=5, memory_size=1000),
+        classes_per_task=2,
     ),
     "tinyimagenet": Benchmark(
         load=load_tinyimagenet,

@@ -32,9 +32,9 @@ def _owns_weights(module: nn.Module) -> bool:
 
 def is_supported(module: nn.Module) -> TypeGuard[Layer]:
     "Whether `module` is a Linear or a convolution that applies its own parameters, unaltered."
-    forward = type(module).forward
+    forward = type(module).forward if isinstance(module, Layer) else None
     is_plain = forward in _FORWARDS or getattr(forward, "__module__", "") == "timm.layers.linear"
-    return isinstance(module, Layer) and is_plain and _owns_weights(module)
+    return is_plain and _owns_weights(module)
 
 
 def is_transposed(module: nn.Module) -> bool:

@@ -2,7 +2,7 @@
 
 # %% auto #0
 __all__ = ['Section', 'sections', 'in_context', 'not_run', 'as_text', 'as_markdown', 'as_latex', 'as_csv', 'draw_metrics',
-           'draw_tasks', 'write_report']
+           'draw_tasks', 'draw_costs', 'write_report']
 
 # %% ../../nbs/9_source/12_report/02_report.ipynb #d39e6e11
 import re
@@ -23,7 +23,19 @@ from matplotlib.figure import Figure
 from .._build.settings import choose
 from .._files import as_cell, replacing
 from .ablation import ablations, draw_ablation
-from .summary import COLUMNS, TRANSFER, Row, Table, published, recorded, summarise
+from ocar_repro._report.summary import (
+    COLUMNS,
+    COSTS,
+    MEASURES,
+    TRANSFER,
+    Record,
+    Row,
+    Table,
+    published,
+    recorded,
+    summarise,
+    unequal_terms,
+)
 from ..plots import method_color, use_style
 
 # %% ../../nbs/9_source/12_report/02_report.ipynb #e05136f4
@@ -43,20 +55,23 @@ def _columns(table: Table) -> list[str]:
     return [column for column in COLUMNS if any(len(row.by_seed(column)) for row in table.rows)]
 
 
-def _means(table: Table) -> Section:
-    columns = _columns(table)
-    lines = [["Method", "Seeds", *columns]]
+def _means(table: Table, with_terms: bool) -> Section:
+    columns = _columns(table) + [*COSTS] * with_terms
+    terms = unequal_terms(table.benchmark, table.rows) if with_terms else {}
+    lines, blank = [["Method", "Seeds", *columns, *terms]], [""] * len(terms)
     last = {row.method: row for row in table.rows}  # the published row stands once for a method
-    for row in table.rows:
+    for index, row in enumerate(table.rows):
         ours, seeds = {c: row.by_seed(c) for c in columns}, len(row.by_seed("Acc"))
-        lines.append([row.label, str(seeds), *(_cell(ours[c], seeds) for c in columns)])
+        given = [values[index] for values in terms.values()]
+        lines.append([row.label, str(seeds), *(_cell(ours[c], seeds) for c in columns), *given])
         if paper := table.paper(row.method):
             stated = {c: f"{mean:.1f} ± {sd:.1f}" for c, (mean, sd) in paper.items()}
             shared = [c for c in columns if c in paper and len(ours[c])]
             gaps = {c: f"{ours[c].mean() - paper[c][0]:+.1f}" for c in shared}
             if row is last[row.method]:
-                lines.append(["  published", "5", *(stated.get(c, "") for c in columns)])
-            lines.append(["  difference", "", *(gaps.get(c, "") for c in columns)])
+                count = table.published_seeds(row.method)
+                lines.append(["  published", count, *(stated.get(c, "") for c in columns), *blank])
+            lines.append(["  difference", "", *(gaps.get(c, "") for c in columns), *blank])
     return table.title, lines
 
 
@@ -79,8 +94,9 @@ def _paired(table: Table, baseline: str) -> list[Section]:
     return [(f"Paired differences from {base.label}, on shared seeds", lines)] if lines[1:] else []
 
 
-def sections(table: Table, baseline: str = "er") -> list[Section]:
-    return [_means(table), *_paired(table, baseline)]
+def sections(table: Table, baseline: str = "er", with_terms: bool = False) -> list[Section]:
+    "The means and the paired differences. `with_terms` adds what each row was given, and cost."
+    return [_means(table, with_terms), *_paired(table, baseline)]
 
 
 def _transfer(table: Table) -> list[Section]:
@@ -96,21 +112,27 @@ def _transfer(table: Table) -> list[Section]:
 def in_context(table: Table) -> list[Section]:
     "A user's own methods among the published rows and our records, from the highest Acc down."
     paper = list(published(table.benchmark).index) if table.is_the_paper_s else []
-    if not (paper and any("method_code" in row.records[0]["config"] for row in table.rows)):
+    has_own = any("method_code" in row.records[0]["config"] for row in table.rows)
+    if not (paper and (has_own or table.benchmark == "cifar100-wide")):
         return []
     columns, ranked = ["Acc", "AAA", "WC-Acc", "Probed Acc"], []
     for source, rows in [("your runs", table.rows), ("ocar_repro", recorded(table.benchmark))]:
         for row in rows:
             seeds = len(acc := row.by_seed("Acc"))
             cells = [_cell(row.by_seed(column), seeds) for column in columns]
-            ranked.append((acc.mean(), [row.label, source, str(seeds), *cells]))
+            ranked.append((acc.mean(), row, [source, str(seeds), *cells]))
     for method in paper:
-        stated = table.paper(method)
+        stated, count = table.paper(method), table.published_seeds(method)
         cells = ["{:.1f} ± {:.1f}".format(*stated[c]) if c in stated else "" for c in columns]
-        ranked.append((stated["Acc"][0], [method, "published", "5", *cells]))
-    lines = [line for _, line in sorted(ranked, key=lambda pair: -pair[0])]
+        ranked.append((stated["Acc"][0], Row(method, method, []), ["published", count, *cells]))
+    ranked.sort(key=lambda entry: -entry[0])
+    terms = unequal_terms(table.benchmark, [row for _, row, _ in ranked])
+    lines = [
+        [row.label, *cells, *(values[index] for values in terms.values())]
+        for index, (_, row, cells) in enumerate(ranked)
+    ]
     heading = "Your methods among the published rows and the records of ocar_repro"
-    return [(heading, [["Method", "Source", "Seeds", *columns], *lines])]
+    return [(heading, [["Method", "Source", "Seeds", *columns, *terms], *lines])]
 
 
 def not_run(table: Table) -> str:
@@ -197,11 +219,20 @@ def as_csv(tables: Sequence[Table], baseline: str) -> str:
     lines = []
     for table in tables:
         base = _base(table, baseline) or table.rows[0]
-        cells = [(row, column) for row in table.rows for column in COLUMNS | TRANSFER]
+        cells = [(row, column) for row in table.rows for column in MEASURES]
+        terms = unequal_terms(table.benchmark, table.rows)
+        given = {
+            row.label: " ".join(f"{name}={values[index]}" for name, values in terms.items())
+            for index, row in enumerate(table.rows)
+        }
         for row, column in (cell for cell in cells if len(cell[0].by_seed(cell[1]))):
             values, paired = row.by_seed(column), _differences(row, base, column)
             mean, sd = table.paper(row.method).get(column, (np.nan, np.nan))
-            line = {"table": as_cell(table.title), "method": as_cell(row.label), "metric": column}
+            line: Record = {
+                "table": as_cell(table.title),
+                "method": as_cell(row.label),
+                "metric": column,
+            }
             numbers = {"seeds": len(values), "mean": values.mean(), "sd": values.std()}
             numbers |= {"published": mean, "published_sd": sd, "difference": values.mean() - mean}
             pairs = {
@@ -209,7 +240,8 @@ def as_csv(tables: Sequence[Table], baseline: str) -> str:
                 "paired": paired.mean(),
                 "paired_sd": paired.std(),
             }
-            lines.append(line | numbers | {"baseline": as_cell(base.label)} | pairs)
+            line = line | numbers | {"baseline": as_cell(base.label)} | pairs
+            lines.append(line | {"unequal_terms": given[row.label]})
     return pd.DataFrame(lines).to_csv(index=False, lineterminator="\n")
 
 # %% ../../nbs/9_source/12_report/02_report.ipynb #0259630d
@@ -274,9 +306,35 @@ def draw_tasks(table: Table, figure: Figure) -> None:
     ax.locator_params(axis="x", integer=True)
     figure.legend(lines, labels, loc="outside right upper")
 
+
+def draw_costs(table: Table, figure: Figure) -> None:
+    "Acc against the training time, and against the bytes that a learner keeps."
+    table = _best(table, _MOST_CURVES)
+    labels = [f" {_literal(row.label)}" for row in table.rows]
+    text = "\n".join(labels).split("\n")
+    figure.set_size_inches(7 + 0.085 * max(map(len, text)), max(3.2, 0.8 + 0.22 * len(text)))
+    axes = figure.subplots(1, len(COSTS), sharey=True)
+    for ax, cost in zip(axes, COSTS, strict=True):
+        means = [row.by_seed(cost).mean() for row in table.rows]
+        for index, (row, mean) in enumerate(zip(table.rows, means, strict=True)):
+            style = {"marker": "osD^v<>"[index % 7], "color": method_color(row.method)}
+            ax.plot(mean, row.by_seed("Acc").mean(), linestyle="", **style)
+        ax.set(xlabel=cost)
+        ax.update_datalim([(0, table.rows[0].by_seed("Acc").mean())])
+        ax.margins(0.1)
+        ax.set_xlim(left=0)
+    axes[0].set(ylabel="Acc (%)", title=_literal(table.title, 40))
+    figure.legend(axes[0].lines, labels, loc="outside right upper")
+
 # %% ../../nbs/9_source/12_report/02_report.ipynb #cb9fe03b
 _PACKAGES = r"% Needs \usepackage{booktabs,graphicx}"
 _LEGEND = "Percent: the mean over tasks, then mean ± sd over seeds. (n=…) marks fewer seeds."
+
+
+def _times_differ(table: Table) -> bool:
+    "Whether the runs of `table` had different machines, or shared a card differently."
+    records = [record for row in table.rows for record in row.records]
+    return len({repr([r.get("hardware"), r.get("engine", {}).get("fleet")]) for r in records}) > 1
 
 
 def _latex_report(parts: Sequence[Section]) -> str:
@@ -290,8 +348,14 @@ def write_report(folder: Path, out: Path, baseline: str | None = None) -> str:
     tables = summarise(folder)
     names = {name: None for t in tables for row in t.rows for name in (row.method, row.label)}
     baseline = choose("baseline", baseline, names) if baseline else "er"
-    parts = [s for t in tables for s in (*sections(t, baseline), *_transfer(t), *in_context(t))]
+    parts = [
+        section
+        for t in tables
+        for section in (*sections(t, baseline, with_terms=True), *_transfer(t), *in_context(t))
+    ]
     notes = [_LEGEND, *(f"Not run: `{command}`" for table in tables if (command := not_run(table)))]
+    if any(map(_times_differ, tables)):
+        notes.append("Some runs had other hardware or threads, so their times do not compare.")
     largest = sorted(range(len(tables)), key=lambda n: -len(tables[n].rows))[:_MOST_FIGURES]
     if len(largest) < len(tables):
         notes.append(f"Only the {len(largest)} longest of the {len(tables)} tables are drawn.")
@@ -305,12 +369,14 @@ def write_report(folder: Path, out: Path, baseline: str | None = None) -> str:
         with replacing(out / name) as file:
             file.write(text.encode())
     for earlier in out.iterdir():  # whose number may now be another table's
-        if re.fullmatch(r"(table\d+-(metrics|tasks)|ablation\d+-\w+)\.(png|pdf)", earlier.name):
+        if re.fullmatch(
+            r"(table\d+-(metrics|tasks|costs)|ablation\d+-\w+)\.(png|pdf)", earlier.name
+        ):
             earlier.unlink()
     drawings: dict[str, Callable[[Figure], None]] = {
         f"table{index + 1}-{name}": partial(draw, tables[index])
         for index in largest
-        for name, draw in [("metrics", draw_metrics), ("tasks", draw_tasks)]
+        for name, draw in [("metrics", draw_metrics), ("tasks", draw_tasks), ("costs", draw_costs)]
     }
     for number, ablation in enumerate(islice(ablations(tables), _MOST_FIGURES), 1):
         name = re.sub(r"\W", "_", ablation.setting)[:60]

@@ -32,7 +32,7 @@ from . import machine
 from .experiment import Experiment
 from .records import RunFolder
 from .signals import deferred_signals, interruptible
-from .sizes import on_device
+from .sizes import kept_bytes, on_device
 from .stream import benchmark_of
 from .tensorboard import logging_to, require_tensorboard
 
@@ -120,6 +120,7 @@ def _summarise(
         "eval_seconds": done.eval_seconds,
         "probe_seconds": time.perf_counter() - started if probe else None,
         "peak_memory_mb": machine.peak_memory_mb(),
+        "kept_mb": kept_bytes(experiment.learner, experiment.trainer.encoder) / 1e6,
         **identity,
         "versions": machine.versions(),
         "hardware": machine.hardware(experiment.device),

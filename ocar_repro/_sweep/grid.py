@@ -14,11 +14,12 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
-from .._build.config import configure, known_settings
+from .._build.config import TASK_KNOWLEDGE, configure, known_settings
+from .._build.extras import OF_THE_OPTIMISER
 from .._build.named_network import find_network
 from .._build.own_method import Method, find_method
 from .._build.presets import BENCHMARKS
-from .._build.settings import choose, pairs
+from .._build.settings import choose, keywords, pairs
 from .._run.records import RunFolder
 from .._run.runner import answers, load_data
 from .._run.stream import settle
@@ -105,6 +106,24 @@ def _variants(
     return variants
 
 
+def _tuned(benchmark: str, methods: dict[str, Method], studies: Sequence[Path]) -> dict[str, Any]:
+    "For each method that has a study, the hyperparameters and the optimiser of its best trial."
+    from ocar_repro._sweep.tuning import found_by
+
+    tuned, by_name = {}, {method.name: typed for typed, method in methods.items()}
+    for folder in studies:
+        fixed, best = found_by(folder)
+        if fixed["benchmark"] != benchmark:
+            raise ValueError(f"{folder} was tuned on {fixed['benchmark']}, not on {benchmark}")
+        if (typed := by_name.get(fixed["method"])) is None:
+            raise ValueError(f"{folder} tuned {fixed['method']}, which --methods does not name")
+        if typed in tuned:
+            raise ValueError(f"two studies tuned {fixed['method']}: give one")
+        own = keywords(methods[typed].build, after=1).keys() - TASK_KNOWLEDGE | OF_THE_OPTIMISER
+        tuned[typed] = {k: v for k, v in fixed.items() if k in own and v is not None} | best
+    return tuned
+
+
 def plan(
     *, benchmark: str, methods: Sequence[str], seeds: Sequence[int], out: Path, **run: Any
 ) -> list[Job]:
@@ -116,6 +135,10 @@ def plan(
     if len({name.lower() for name in names.values()}) < len(names):
         raise ValueError("two of these methods have the same name: rename a file or a function")
     variants = _variants(benchmark, chosen, settings, run.pop("vary", None))
+    tuned = _tuned(benchmark, chosen, run.pop("tuned", None) or ())
+    for typed, _, words in variants:
+        given = {word.partition("=")[0] for word in words}  # what the user sets comes first
+        words += [f"{k}={v}" for k, v in tuned.get(typed, {}).items() if k not in given]
     network, datasets, jobs = run.get("network") and find_network(run["network"]), {}, []
     if network:
         network.build(2)  # any weights are downloaded here, once

@@ -70,7 +70,9 @@ def test_every_method_trains_layers_that_torch_has_wrapped(method):
     run(data=pictures(), network=network, method="er", **QUICK)  # which copies it
 
 
-@pytest.mark.parametrize("method", [m for m in TRAINING if m not in ("scr", "ocm", "onpro", "rar")])
+@pytest.mark.parametrize(
+    "method", [m for m in TRAINING if m not in ("scr", "ocm", "onpro", "rar", "mose", "er-mkd")]
+)
 def test_sparse_gradients_train_as_dense_ones(method):
     y = torch.arange(60) % 4
     data, networks = (3 * y[:, None] + torch.randint(3, (60, 5)), y), []

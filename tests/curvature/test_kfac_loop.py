@@ -267,6 +267,7 @@ def test_mistakes_in_the_loop_are_named(model, x):
     kfac = KFAC(model)
     with pytest.raises(TypeError, match="the model itself"):
         KFAC(model.parameters())
+    model(x).sum().backward()
     with pytest.raises(RuntimeError, match=r"call update\(logits\) first"):
         kfac.precondition()
     with pytest.raises(ValueError, match="before the forward pass"):

@@ -367,10 +367,11 @@ def test_a_padded_step_replays_as_a_graph(fisher):
                 p.grad = None
             return loss.detach()
 
-        graphs = Graphs(torch.device("cpu"), capture)
+        graphs = Graphs(torch.device("cpu"), capture) if capture else None
         for _ in range(5):
-            graphs(step, torch.randn(2, 3, 2), torch.rand(2, 3) < 0.7)
-        assert bool(graphs.replays) == bool(capture)
+            batch = torch.randn(2, 3, 2), torch.rand(2, 3) < 0.7
+            graphs(step, *batch) if graphs else step(*batch)
+        assert not graphs or graphs.replays
         return model.state_dict()
 
     assert_close(train(TapeCapture(torch.device("cpu"))), train(None), rtol=0, atol=0)

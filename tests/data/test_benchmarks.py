@@ -319,7 +319,9 @@ def test_our_rates_are_the_best_of_the_recorded_search(benchmark):
     scores = pd.read_csv(Path(__file__).parents[2] / f"results/tuning/{benchmark}.csv")
     shortfall = scores.groupby("method")["score"].transform("max") - scores["score"]
     best = scores[shortfall <= (0 if benchmark == "digits" else 1)].groupby("method")["lr"].min()
-    rates = {m: configure(benchmark, m).hyperparameters["lr"] for m in IN_THE_PAPER}
+    rates = {
+        m: configure(benchmark, m).hyperparameters["lr"] for m in (*IN_THE_PAPER, "er-mkd", "mose")
+    }
     assert rates == best.to_dict()
     for method in ("er", "ocar"):
         assert configure(benchmark, f"{method}-plus").hyperparameters["lr"] == rates[method]

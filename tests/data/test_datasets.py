@@ -95,7 +95,7 @@ def test_the_parts_of_one_dataset_are_matched_by_name(folder):
         ChainDataset(list(map(Stream, parts))),
     ):
         assert names_by_shade(load_samples(data)) == set(SHADES.items())
-    with pytest.warns(UserWarning, match="matched by number"):
+    with pytest.raises(ValueError, match="wrap each part"):
         load_samples(Wrapper(parts[0] + parts[1], step=2))
 
 
@@ -192,7 +192,7 @@ DIABETES = load_diabetes().target
 def test_continuous_targets_are_refused(y):
     x = np.ones((len(y), 2))
     for splits in [((x, y),), ((x[::2], y[::2]), (x[1::2], y[1::2]))]:
-        with pytest.raises(ValueError, match=r'likelihood="gaussian".*bin the targets'):
+        with pytest.raises(ValueError, match=r'OnlineLearner\(model, likelihood="gaussian"'):
             load_samples(*splits)
 
 

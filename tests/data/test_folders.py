@@ -252,11 +252,13 @@ def test_a_set_of_floats_has_one_scale(dtype, rows, seen, tmp_path):
         assert [shade for _, shade in contents(load_folder(root, image_size=2))[0]] == seen
 
 
-def test_the_splits_share_the_scale_and_a_dark_frame_stays_dark(tmp_path):
+def test_the_splits_share_the_scale_and_a_frame_that_may_have_another_is_named(tmp_path):
     root = tiffs(tmp_path / "set", np.full((20, 2), 204, "f4"))
+    Image.new("F", (2, 2), 3.0).save(root / "test/a/00.tif")
+    assert contents(load_folder(root, image_size=2))[1][:2] == [("a", 3), ("a", 204)]
     Image.new("F", (2, 2), 1.0).save(root / "test/a/00.tif")
-    with pytest.warns(UserWarning, match=r"1 of 40 images are black, such as \S*00\.tif"):
-        assert contents(load_folder(root, image_size=2))[1][:2] == [("a", 1), ("a", 204)]
+    with pytest.raises(ValueError, match=r"1 of 40 images are black, such as \S*00\.tif"):
+        load_folder(root, image_size=2)
 
 
 @pytest.mark.parametrize("mode", ["I;16", "F", "RGBA", "P", "CMYK"])

@@ -280,7 +280,7 @@ X, Y = torch.ones(20, 6), torch.arange(20) % 2
         ({"benchmark": "digits"}, "takes a path"),
         ({"network": nn.Linear(5, 2)}, r"batch of shape \(2, 6\)"),
         ({"network": nn.Linear(6, 1)}, "1 outputs, for 2 classes"),
-        ({"network": nn.Sequential(nn.Linear(6, 2), nn.Softmax(1))}, "no softmax"),
+        ({"network": nn.Sequential(nn.Linear(6, 2), nn.Softmax(1))}, "remove any softmax"),
         ({"method": "scr"}, "must be images"),
         ({"method": "ocm"}, "square images"),
     ],

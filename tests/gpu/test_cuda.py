@@ -78,7 +78,9 @@ def test_each_method_runs_and_resumes_on_the_other_device(method, graphs, tmp_pa
         for tasks, device in [(1, None), (2, "cpu"), (4, None)]:
             result = run(**options, stop_after_task=tasks, device=device)
             assert result["hardware"]["device"] == (device or "cuda") and result["tasks"] == tasks
-    assert result["engine"]["graphs"] == (graphs and method not in ("onpro", "ranpac"))
+    assert result["engine"]["graphs"] == (
+        graphs and method not in ("onpro", "ranpac", "er-mkd", "mose")
+    )
 
 
 # OnPro reads its prototypes back, to choose what to replay.

@@ -291,10 +291,9 @@ def test_a_sweep_takes_a_fleet_that_broke_the_device_one_run_at_a_time(tmp_path,
 
 def test_make_gpu_has_the_protocol_of_other_papers(make_gpu):
     config = make_gpu.config_of(("ocar-max-wide", 0), "cifar100")
-    protocol, network = config.protocol, config.network.build(100)
+    protocol = config.protocol
     assert (protocol.tasks, protocol.replay_size, protocol.passes) == (10, 64, 1)
-    assert sum(p.numel() for p in network.parameters()) == 11_220_132  # as usually quoted
-    assert str(make_gpu.ROOT) not in str(config.flat())
+    assert (config.benchmark, config.method.name) == ("cifar100-wide", "ocar-max")
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="it would start")

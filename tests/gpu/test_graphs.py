@@ -1,6 +1,7 @@
 """A replayed batch is the eager batch. The CPU replays a tape, and a GPU its own graphs."""
 
 import copy
+from abc import ABC
 
 import pytest
 import torch
@@ -36,7 +37,8 @@ OFTEN = {
     "ocar-derpp": {"refresh_every": 2, "logit_weight": 1},
     "ocar-plus": {"refresh_every": 2, "refit_every": 2},
 }
-CASES = [(method, OFTEN.get(method, {})) for method in METHODS if method not in ("onpro", "ranpac")]
+EAGER = "onpro", "ranpac", "er-mkd", "mose"
+CASES = [(method, OFTEN.get(method, {})) for method in METHODS if method not in EAGER]
 CASES += [("ocar", OFTEN["ocar"] | {"fisher": "exact"}), ("ocar", {"refresh_every": 1})]
 each_method = pytest.mark.parametrize(("method", "settings"), CASES)
 
@@ -88,7 +90,8 @@ def assert_replays_the_eager_run(learners, stream, device, **tolerance):
     assert_close(*outputs, **tolerance)
     assert_close(*(comparable(learner.state_dict()) for learner in learners), **tolerance)
     eager, replayed = learners[0].setup.engine.graphs, learners[1].setup.engine.graphs.replays
-    assert not eager and replayed["_passes"] + replayed["fit_batch"] >= 12 and replayed["_evaluate"]
+    assert not eager and replayed["_passes"] + replayed["fit_batch"] >= 12
+    assert replayed["extract_features"]
 
 
 @pytest.mark.usefixtures("tapes", "one_thread")
@@ -213,7 +216,7 @@ def test_the_graphs_of_past_class_counts_are_dropped():
 
 
 def test_no_built_in_method_overrides_an_underscore_name():
-    private = {name for name in dir(Replay) if name[0] == "_" and name[:2] != "__"}
+    private = {name for name in dir(Replay) if name[0] == "_" and name[:2] != "__"} - set(dir(ABC))
     for method in METHODS:
         kind = type(build_learner(configure("digits", method), (8, 8, 1), 10, CPU))
         assert [name for name in private if getattr(kind, name) != getattr(Replay, name)] == []

@@ -202,7 +202,9 @@ def test_a_thread_that_predicts_sees_whole_steps_and_changes_nothing():
 
 
 @pytest.mark.parametrize("presses", [1, 2])
-def test_ctrl_c_ends_at_the_end_of_a_batch_or_else_nothing_is_saved(presses, tmp_path):
+def test_ctrl_c_ends_at_the_end_of_a_batch_or_else_nothing_is_saved(presses, tmp_path, request):
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     fuse, y = [], np.arange(60) // 25
 
     class Interrupted(nn.Identity):

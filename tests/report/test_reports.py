@@ -9,6 +9,7 @@ import subprocess
 import pytest
 from matplotlib.figure import Figure
 
+from ocar_repro._build.config import configure
 from ocar_repro._report import report, summary
 from ocar_repro.cli import main
 
@@ -128,3 +129,33 @@ def test_too_many_runs_are_refused(record, tmp_path, monkeypatch):
     record(), record()
     with pytest.raises(ValueError, match="over 1 runs"):
         summary.summarise(tmp_path)
+
+
+def test_a_report_shows_unequal_terms_and_what_each_row_cost(record, tmp_path):
+    record(train_seconds=100.0, kept_mb=10.0)
+    own = {"method": "mine.py:greedy", "method_code": "0", "passes": 9}
+    record(own, method=own["method"], train_seconds=300.0, kept_mb=70.0)
+    record({"method": "scr", "replay_size": 118}, method="scr")
+    report.write_report(tmp_path / "runs", out := tmp_path / "out")
+    lines = (out / "report.md").read_text(encoding="utf-8").split("\n\n")
+    means, ranking = (
+        [[cell.strip() for cell in line.split("|")[1:-1]] for line in table.splitlines()]
+        for table in lines
+        if table.startswith("| Method") and "passes |" in table.splitlines()[0]
+    )
+    assert means[0][-4:] == ["Training (s)", "Kept (MB)", r"replay\_size", "passes"]
+    rows = {row[0]: row[-4:] for row in means}
+    assert rows["er"] == ["100.0", "10.0", "10", "3"]
+    assert rows["mine.py:greedy (passes=9)"] == ["300.0", "70.0", "10", "9"]
+    assert [row[-2:] for row in ranking if row[:2] == ["scr", "published"]] == [["118", "3"]]
+    assert "passes=9" in (out / "report.csv").read_text(encoding="utf-8")
+    report.draw_costs(summary.summarise(tmp_path / "runs")[0], figure := Figure())
+    assert figure.axes[1].lines[-1].get_xdata()[0] == 70 and (out / "table1-costs.png").exists()
+
+
+def test_the_later_papers_protocol_has_their_published_row(record, tmp_path):
+    rules = configure("cifar100-wide", "er").flat()
+    record(rules, benchmark="cifar100-wide", tasks=10)
+    (table,) = summary.summarise(tmp_path)
+    assert table.title == "cifar100-wide, 10 of 10 tasks"
+    assert report.in_context(table)[0][1][1][:4] == ["mose", "published", "15", "47.0 ± 0.6"]

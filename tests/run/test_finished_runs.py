@@ -51,7 +51,7 @@ def test_the_loaded_learner_is_the_predictor_that_was_scored(method, tmp_path):
     learner.observe(inverted, [77] * 100)
     learner.save(tmp_path / "more.pt")
     assert (OnlineLearner.load(tmp_path / "more.pt").predict(inverted) == 77).float().mean() > 0.8
-    with pytest.raises(FileExistsError, match="belongs to a run"):
+    with pytest.raises(FileExistsError, match="holds a run's checkpoint"):
         learner.save(tmp_path / "checkpoint.pt")
 
 

@@ -249,7 +249,7 @@ def test_a_bad_checkpoint_is_named_and_kept(damage, tmp_path, capsys):
     data = bytearray(path.read_bytes())
     data[len(data) // 2] ^= 1
     if damage in ("foreign", "future"):
-        torch.save({"format": 3} if damage == "future" else {"weights": torch.ones(1)}, path)
+        torch.save({"format": 99} if damage == "future" else {"weights": torch.ones(1)}, path)
     else:
         path.write_bytes(data[: {"empty": 0, "cut": 999, "bit": None}[damage]])
     before = contents(tmp_path)

@@ -35,7 +35,7 @@ class Tape(TorchDispatchMode):
 
     @torch.no_grad()
     def replay(self):
-        with torch.autocast(self.device.type, enabled=False):
+        with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
             for op, args, kwargs, result in self.calls:
                 anew = op(*args, **kwargs)
                 for old, new in zip(tensors_in(result), tensors_in(anew), strict=True):

@@ -19,6 +19,7 @@ from ocar_repro._build.config import configure
 from ocar_repro._report import report, summary
 from ocar_repro._run.experiment import Experiment
 from ocar_repro._sweep import local
+from ocar_repro._sweep.grid import plan
 from ocar_repro._sweep.tuning import search_space
 from ocar_repro.cli import main
 
@@ -227,3 +228,29 @@ def test_the_latex_report_compiles_fits_the_page_and_keeps_names(records, tmp_pa
 
 def test_a_report_needs_runs(tmp_path, capsys):
     assert main(["report", str(tmp_path)]) == 1 and "no finished run" in capsys.readouterr().err
+
+
+def test_a_sweep_takes_what_tune_found(tmp_path, capsys):
+    study = ["--trials", "3", "--set", "new_weight=0.3", "momentum=0.5", "--out", str(tmp_path)]
+    assert main(["tune", *SHORT, "--method", "er-ace", *study]) == 0
+    printed = dict(word.split("=") for word in capsys.readouterr().out.splitlines()[-1].split()[1:])
+
+    def settings(methods=("er", "er-ace"), benchmark="digits", tuned=(tmp_path,), **options):
+        jobs = plan(
+            benchmark=benchmark, methods=methods, seeds=[0], out=tmp_path, tuned=tuned, **options
+        )
+        return [dict(a.split("=")[1:] for a in j.arguments if "--set=" in a) for j in jobs]
+
+    assert settings() == [{}, printed] and len(printed) == 3
+    assert settings(set=["LR=0.5"])[1] == printed | {"lr": "0.5"}
+    for wrong, message in [
+        ({"methods": ["er"]}, "does not name"),
+        ({"benchmark": "mnist"}, "tuned on digits"),
+        ({"tuned": [tmp_path] * 2}, "two studies"),
+        ({"tuned": [tmp_path / "none"]}, "holds no study"),
+    ]:
+        with pytest.raises((ValueError, FileNotFoundError), match=message):
+            settings(**wrong)
+    sweep = ["--methods", "er-ace", "--tuned", str(tmp_path), "--out", str(tmp_path / "runs")]
+    assert main(["sweep", *SHORT, *sweep]) == 0
+    assert load_runs(tmp_path / "runs")["config.lr"].tolist() == [float(printed["lr"])]

@@ -4,6 +4,8 @@
 __all__ = ['contrastive_loss', 'ContrastiveReplay']
 
 # %% ../../../nbs/2_methods/15_scr.ipynb #901b00b7
+from typing import ClassVar
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -22,15 +24,16 @@ def contrastive_loss(similarities: Tensor, labels: Tensor) -> Tensor:
 
 
 class ContrastiveReplay(Replay):
-    saved = ("projection",)
+    saved: ClassVar[tuple[str, ...]] = ("projection",)
 
     def __init__(self, setup: Setup, lr: float, temperature: float) -> None:
         if setup.memory.images.ndim != 4:
-            raise ValueError("scr distorts its inputs, so they must be images")
+            raise ValueError("scr and mose distort their inputs, so they must be images")
         super().__init__(setup, lr, capturable=True)
         width, device = setup.model.head.in_features, setup.device
         layers = nn.Linear(width, width), nn.ReLU(), nn.Linear(width, 128)
         self.temperature, self.projection = temperature, nn.Sequential(*layers).to(device)
+        self.reader = setup.model.features  # what gives the features for predictions
         self._means: dict[int, tuple[Tensor, Tensor]] = {}  # for the latest batch count
 
     def trained_parameters(self) -> list[nn.Parameter]:
@@ -53,7 +56,7 @@ class ContrastiveReplay(Replay):
 
     def class_scores(self, images: Tensor) -> Tensor:
         def unit_features(images: Tensor) -> Tensor:
-            return F.normalize(self.evaluate_network(self.setup.model.features, images))
+            return F.normalize(self.evaluate_network(self.reader, images), dim=-1)
 
         h, memory, batches = unit_features(images), self.setup.memory, self.batches_seen()
         if batches not in self._means:
@@ -61,8 +64,9 @@ class ContrastiveReplay(Replay):
                 return h.new_zeros(len(h), self.classes_seen())
             stored = memory.fetch(memory.filled)
             members = F.one_hot(stored.labels, self.classes_seen()).T.to(h)
-            means = F.normalize(members @ unit_features(stored.images))
+            sums = members @ unit_features(stored.images).flatten(1)
+            means = F.normalize(sums.view(-1, *h.shape[1:]), dim=-1).flatten(1)
             self._means = {batches: (means, members.any(1))}
         means, present = self._means[batches]
         # Between unit vectors, nearest is largest.
-        return (SCORE_TO_LOGIT * (h @ means.T)).where(present, -torch.inf)
+        return (SCORE_TO_LOGIT * (h.flatten(1) @ means.T)).where(present, -torch.inf)

@@ -1,0 +1,63 @@
+"""Try one small model of every family that timm lists: learn, grow, save, load and predict.
+
+    python benchmarks/studies/timm_families.py FILE
+
+The weights are random, so nothing is downloaded. Families that are already in FILE are skipped.
+"""
+
+import re
+import sys
+import tempfile
+from pathlib import Path
+
+import pandas as pd
+import timm
+import torch
+
+from ocar_repro import OnlineLearner
+from ocar_repro._run.machine import computing
+
+SMALL = "test|atto|femto|pico|nano|xxs|xs|tiny|_t\\b|_t_|_ti_|[bdhmst]0|0[025]|11|18|small|_s"
+create = timm.create_model
+
+
+def smallest(family: str) -> str:
+    def weights(name: str) -> int:
+        try:
+            with torch.device("meta"):
+                return sum(p.numel() for p in create(name).parameters())
+        except (RuntimeError, NotImplementedError):  # it reads a value as it is built
+            return 10**9
+
+    names, hints = timm.list_models(module=family), SMALL.split("|")
+    names.sort(key=lambda name: [not re.search(hint, name) for hint in hints])
+    return min(names[:4], key=weights)
+
+
+def outcome(name: str, freeze: bool) -> str:
+    x = torch.randint(256, (4, 3, 40, 40), dtype=torch.uint8, generator=torch.manual_seed(0))
+    try:
+        learner = OnlineLearner(f"timm:{name}", "ocar", freeze=freeze, passes=1, memory_size=0)
+        learner.observe(x[:2], [0, 1])
+        if freeze:
+            learner.observe(x[2:], [1, 2])
+            with tempfile.TemporaryDirectory() as folder:
+                learner.save(path := Path(folder, "learner.pt"))
+                loaded = OnlineLearner.load(path)
+            torch.testing.assert_close(loaded.predict_proba(x[:1]), learner.predict_proba(x[:1]))
+        return "ok" if learner.predict_proba(x[:1]).isfinite().all() else "not finite"
+    except Exception as error:
+        return f"{type(error).__name__}: {str(error).splitlines()[0][:150]}"
+
+
+if __name__ == "__main__":
+    timm.create_model = lambda name, pretrained, **options: create(name, False, **options)
+    file = Path(sys.argv[1])
+    rows = pd.read_csv(file).to_dict("records") if file.exists() else []
+    with computing(threads=1):
+        for family in sorted(set(timm.list_modules()) - {row["family"] for row in rows}):
+            name = smallest(family)
+            tried = {"frozen": outcome(name, True), "trained": outcome(name, False)}
+            rows.append({"family": family, "model": name, **tried, "timm": timm.__version__})
+            print(*rows[-1].values(), flush=True)
+            pd.DataFrame(rows).to_csv(file, index=False)

@@ -1,0 +1,97 @@
+"""What later papers use: a wide network, a plain reservoir, CIFAR-10, and the cost of a learner."""
+
+import pickle
+
+import numpy as np
+import pytest
+import torch
+from torchvision import datasets, models
+
+from ocar_repro import OnlineLearner, Replay, run
+from ocar_repro._build.assembly import build_learner
+from ocar_repro._build.config import configure
+from ocar_repro._data.cifar10 import load_cifar10
+from ocar_repro._parts.memory import Memory
+
+CPU = torch.device("cpu")
+QUICK = {"quiet": True, "no_probe": True, "eval": "tasks", "stop_after_task": 1}
+pytestmark = pytest.mark.filterwarnings("ignore:.*not CIFAR-10's")
+
+
+@pytest.fixture
+def cifar10(tmp_path):
+    (folder := tmp_path / "cifar-10-batches-py").mkdir()
+    random, files = np.random.default_rng(0), {"batches.meta": {"label_names": list("abcdefghij")}}
+    for name in [*(f"data_batch_{n}" for n in range(1, 6)), "test_batch"]:
+        files[name] = {
+            "data": random.integers(256, size=(10, 3072), dtype=np.uint8),
+            "labels": random.permutation(10).tolist(),
+            "filenames": [f"{name}_{n}.png" for n in range(10)],
+        }
+    for name, contents in files.items():
+        (folder / name).write_bytes(pickle.dumps(contents, protocol=2))
+    return tmp_path
+
+
+def test_cifar10_is_read_as_torchvision_reads_it(cifar10, monkeypatch):
+    monkeypatch.setattr("torchvision.datasets.cifar.check_integrity", lambda *_: True)
+    ours = load_cifar10(cifar10)
+    for split in ("train", "test"):
+        theirs = datasets.CIFAR10(cifar10, train=split == "train")
+        order = np.argsort(theirs.targets, kind="stable")
+        assert (getattr(ours, f"{split}_images").numpy() == theirs.data[order]).all()
+        assert getattr(ours, f"{split}_labels").tolist() == sorted(theirs.targets)
+
+
+@pytest.mark.parametrize("reservoir", ["plain", "balanced"])
+def test_a_run_on_cifar10_is_opened_with_its_own_reservoir(reservoir, cifar10):
+    settings = {"validation": 0.2, "batch_size": 4, "reservoir": reservoir}
+    run(benchmark="cifar10", data=cifar10, method="er", set=settings, out=cifar10 / "run", **QUICK)
+    memory = OnlineLearner.load(cifar10 / "run")._trainer.setup.memory
+    assert len(memory) == 8 and memory.balanced == (reservoir == "balanced")
+
+
+def test_the_wide_network_is_resnet18_with_a_small_stem():
+    learner = build_learner(configure("cifar100-wide", "er"), (32, 32, 3), 100, CPU)
+    model, theirs = learner.setup.model, models.resnet18(num_classes=100)
+    ours, theirs = ([p.shape for p in network.parameters()] for network in (model, theirs))
+    assert ours == [(64, 3, 3, 3), *theirs[1:]] and not learner.setup.memory.balanced
+    images = torch.randint(256, (2, 32, 32, 3), dtype=torch.uint8)
+    plain = model.eval()(learner.setup.views.plain(images))
+    torch.testing.assert_close(learner.class_scores(images), plain, atol=1e-4, rtol=1e-4)
+
+
+def test_a_plain_reservoir_keeps_every_sample_with_the_same_chance():
+    generator, kept = torch.Generator().manual_seed(0), torch.zeros(40)
+    for _ in range(500):
+        memory = Memory(10, (), CPU, generator, balanced=False)
+        for batch in torch.arange(40).split(10):
+            memory.offer(batch.byte(), (batch >= 35).long(), classes=1 + int(batch[-1] >= 35))
+        kept[memory.images.long()] += 1 / 500
+    assert (kept - 1 / 4).abs().max() < 4 * (3 / 16 / 500) ** 0.5
+
+
+def test_mose_trains_its_four_experts_and_resumes():
+    def learner():
+        settings = {"passes": 1, "replay_size": 2, "classes_per_task": 2}
+        return build_learner(configure("cifar100", "mose", settings=settings), (32, 32, 3), 4, CPU)
+
+    first, second, images = learner(), learner(), torch.randint(256, (10, 32, 32, 3)).byte()
+    first.observe(images, torch.arange(10) % 2)
+    pairs = zip(first.trained_parameters(), second.trained_parameters(), strict=True)
+    assert not any(torch.equal(*pair) for pair in pairs)
+    second.load_state_dict(pickle.loads(pickle.dumps(first.state_dict())))
+    for each in (first, second):
+        each.observe(images, 2 + torch.arange(10) % 2)
+    assert torch.equal(first.class_scores(images), second.class_scores(images))
+
+
+def test_kept_bytes_count_what_a_method_hides_in_a_closure():
+    def hoarder(setup):
+        hoard = torch.zeros(250_000), np.zeros(125_000)
+        return Replay(setup, 0.1, lambda step: step.logits.sum() * len(hoard) * 0)
+
+    er, own = (run(benchmark="digits", method=m, **QUICK)["kept_mb"] for m in ("er", hoarder))
+    weights, memory = 4 * (65 * 100 + 101 * 100 + 101 * 10), 100 * (64 + 8 + 4)
+    assert er == pytest.approx((weights + memory) / 1e6, abs=1e-4)
+    assert own - er == pytest.approx(2)
