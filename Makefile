@@ -13,7 +13,7 @@ unexport PYTHONDONTWRITEBYTECODE
 PRETEND := $(BIN)/python tools/pretend_gpu.py
 LIVE_RUN := nbs/1_book/10_split_cifar100.ipynb
 
-.PHONY: demo gpu pretend-gpu first-gpu-run test pytest notebooks check-exports lint export outputs docs quarto lab
+.PHONY: demo gpu pretend-gpu first-gpu-run test pytest notebooks check-exports lint export outputs docs browse quarto lab
 
 demo: .venv/installed
 	$(BIN)/ocar demo --out runs/demo
@@ -60,6 +60,11 @@ outputs: .venv/installed-dev
 docs: quarto
 	$(TOOL) python tools/build_site.py
 	$(BIN)/python tools/check_site.py _docs
+
+# Needs Chromium on the PATH. STILLS=--stills renews the pictures of the live figures.
+browse: docs
+	$(INSTALL) playwright
+	$(BIN)/python tools/browse.py $(STILLS)
 
 # A step of its own, so that two stages never install it at once.
 quarto: .venv/installed-dev

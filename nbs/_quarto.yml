@@ -1,7 +1,7 @@
 project:
   type: website
   output-dir: _docs
-  resources: [site.js]
+  resources: [site.js, "live/*"]
 
 wrap: none  # for the README
 

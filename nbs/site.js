@@ -1,4 +1,6 @@
-// Fits tables, formulas and figures to the screen, and completes search and downloads.
+// Fits tables, formulas and figures to the screen, and completes search, downloads and the sidebar.
+
+const SITE = new URL(".", document.currentScript.src).href;
 
 const overflows = (element) => element.scrollWidth > element.clientWidth + 1;
 
@@ -125,8 +127,10 @@ function enlarge(image) {
 
 /** A site that was built without knowing its address tells the notebook where it is now. */
 async function downloadWithAddress(link) {
-  const site = new URL(link.dataset.site, location.href).href;
-  const notebook = (await (await fetch(link.href)).text()).replaceAll(link.dataset.builtFor, site);
+  const response = await fetch(link.href);
+  if (!response.ok) throw new Error(`the server answered ${response.status}`);
+  const notebook = (await response.text()).replaceAll(link.dataset.builtFor, SITE);
+  if (!notebook.startsWith("{")) throw new Error("the server sent something else");
   const href = URL.createObjectURL(new Blob([notebook], { type: "application/x-ipynb+json" }));
   Object.assign(document.createElement("a"), { href, download: link.download }).click();
 }
@@ -141,7 +145,14 @@ window.Fuse = class extends window.Fuse {
   search(query, options) {
     const words = query.match(/[\p{L}\p{N}_]+/gu) ?? [];
     const stems = words.map((word) => word.replace(/(?<=....)(ing|ed|es|e|s)$/i, ""));
-    return super.search(stems.map((stem) => `'${stem}`).join(" "), options);
+    const found = super.search(stems.map((stem) => `'${stem}`).join(" "));
+    // The reference of a public name comes first, and the source last.
+    const isName = /[A-Z_]/.test(query.trim().slice(1));
+    const rank = ({ item: { href } }) => {
+      if (href.startsWith("9_source/")) return 2;
+      return isName && href.startsWith("3_guides/api.html") ? 0 : 1;
+    };
+    return found.sort((a, b) => rank(a) - rank(b)).slice(0, options?.limit);
   }
 };
 
@@ -149,9 +160,33 @@ for (const link of document.querySelectorAll("a[data-built-for]")) {
   link.onclick = (event) => {
     if (location.protocol === "file:") return;
     event.preventDefault();
-    downloadWithAddress(link);
+    link.parentNode.querySelector("[role=alert]")?.remove();
+    downloadWithAddress(link).catch((error) => {
+      const textContent = `The download failed: ${error.message}.`;
+      link.parentNode.append(Object.assign(document.createElement("span"), { textContent, role: "alert" }));
+    });
   };
 }
+for (const code of document.querySelectorAll("code[data-built-for]")) {
+  code.textContent = code.textContent.replace(code.dataset.builtFor, SITE);
+}
+
+// Quarto's toggles are links that lead nowhere, which a keyboard cannot reach.
+for (const toggle of document.querySelectorAll("#quarto-sidebar a.sidebar-item-text[data-bs-toggle]")) {
+  Object.assign(toggle, { tabIndex: 0, role: "button" });
+  toggle.onkeydown = (event) => {
+    if (event.key !== "Enter" && event.key !== " ") return;
+    event.preventDefault();
+    toggle.click();
+  };
+}
+
+// Each still picture gives way to its live figure, where that can be loaded.
+const liveFigures = [...document.querySelectorAll("[data-live]")].map(async (place) => {
+  const { default: figure } = await import(`${SITE}live/${place.dataset.live}.mjs`);
+  place.replaceChildren(...figure());
+  place.classList.add("live");
+});
 
 for (const image of document.querySelectorAll("main img")) {
   image.tabIndex = 0;
@@ -196,6 +231,14 @@ new ResizeObserver(([{ contentRect }]) => {
   if (contentRect.width !== fittedWidth) requestAnimationFrame(fit);
   fittedWidth = contentRect.width;
 }).observe(document.querySelector("main"));
+// The browser goes to a linked heading before the tables above it have their final height.
+let hasMoved = performance.getEntriesByType("navigation")[0]?.type !== "navigate";
+for (const kind of ["wheel", "pointerdown", "keydown"]) addEventListener(kind, () => (hasMoved = true));
+addEventListener("load", async () => {
+  await Promise.allSettled(liveFigures);
+  fit();
+  if (!hasMoved) document.getElementById(decodeURIComponent(location.hash.slice(1)))?.scrollIntoView();
+});
 // What is folded away has no width until it opens.
 document.addEventListener("toggle", fit, true);
 document.addEventListener("shown.bs.collapse", fit);

@@ -7,6 +7,7 @@ import shutil
 import subprocess
 from html import escape
 from pathlib import Path
+from urllib.parse import urlsplit
 
 from execnb.nbio import read_nb, write_nb
 from nbdev.processors import FilterDefaults
@@ -18,11 +19,8 @@ WIDGET_LOADER = re.compile(
     r'<script src="https:[^"]*/(jquery|require)\.min\.js"[^>]*></script>'
     r"|<script[^>]*>define\(.jquery.*?</script>"
 )
-WHEEL_LINK = """<p class="page-links"><a href="downloads/{wheel}" download>
-<i class="bi bi-box-seam"></i> Download the package</a> <span>to <code>pip install</code>
-without a clone</span></p>"""
-
-
+# Where `python -m http.server` puts a site that does not know its address. site.js corrects it.
+STAND_IN = "http://localhost:8000/"
 REDIRECT = """<!DOCTYPE html><html lang="en"><meta charset="utf-8"><title>Moved</title>
 <script>location.replace("{to}" + location.hash)</script>
 <meta http-equiv="refresh" content="0; url={to}"><a href="{to}">This page has moved.</a></html>"""
@@ -37,18 +35,36 @@ def write_redirects() -> None:
                 page.write(REDIRECT.format(to="../" * row["old"].count("/") + f"{row['new']}.html"))
 
 
-def addresses(settings: dict[str, str]) -> tuple[str, str]:
+def public_address(remote: str) -> str:
+    """A git remote as a web address, without any password. A local folder has none."""
+    url = urlsplit(re.sub(r"^[\w.-]+@([\w.-]+):", r"ssh://\1/", remote.strip()))
+    if url.scheme not in ("https", "http", "ssh") or "." not in (url.hostname or ""):
+        return ""
+    host = url.hostname if url.scheme == "ssh" else url.netloc.rpartition("@")[2]
+    return f"https://{host}{url.path}"
+
+
+def addresses(settings: dict[str, str], remote: str = "") -> tuple[str, str]:
     """Those of the site and of the repository, each empty if it is unknown."""
     configured = settings["doc_host"] and settings["doc_host"].rstrip("/") + settings["doc_baseurl"]
     site = os.environ.get("SITE_URL") or configured
-    repository = os.environ.get("REPOSITORY_URL") or settings["git_url"]
+    repository = os.environ.get("REPOSITORY_URL") or settings["git_url"] or public_address(remote)
     return site and site.rstrip("/") + "/", repository.rstrip("/").removesuffix(".git")
+
+
+def how_to_get_it(site: str, repository: str, wheel: str) -> str:
+    if repository:
+        commands = f"pip install git+{repository}  # the package\ngit clone {repository}  # or all"
+    else:
+        commands = f"pip install {site or STAND_IN}downloads/{wheel}"
+    unknown = "" if site or repository else f' data-built-for="{STAND_IN}"'
+    return f'<pre class="get-it"><code{unknown}>{escape(commands)}</code></pre>'
 
 
 def page_links(page: Path, built_for: str, repository: str, branch: str) -> str:
     """`built_for` is the download's stand-in for an unknown address, which site.js replaces."""
     up = "../" * (len(page.parts) - 1) or "./"
-    stand_in = f' data-built-for="{escape(built_for)}" data-site="{up}"' if built_for else ""
+    stand_in = f' data-built-for="{escape(built_for)}"' if built_for else ""
     links = [
         f'<a href="{up}downloads/{page.as_posix()}" download="{page.name}"{stand_in}>'
         '<i class="bi bi-download"></i> Download this notebook</a>',
@@ -78,8 +94,10 @@ def main() -> None:
     pages = sorted(path.relative_to(NBS) for path in NBS.rglob("*.ipynb"))
     pages = [page for page in pages if not any(part.startswith(".") for part in page.parts)]
     settings = read_settings()
-    site, repository = addresses(settings)
-    stand_in = "" if site else OUT.as_uri() + "/"
+    origin = ["git", "config", "remote.origin.url"]
+    remote = subprocess.run(origin, cwd=ROOT, capture_output=True, text=True).stdout
+    site, repository = addresses(settings, remote)
+    stand_in = "" if site else STAND_IN
     render(pages)
     wheel = write_downloads(pages, OUT, site or stand_in)
     for page in pages:
@@ -87,8 +105,8 @@ def main() -> None:
         html = WIDGET_LOADER.sub("", path.read_text(encoding="utf-8"))
         end = html.index("</header>", html.index('id="title-block-header"'))
         links = page_links(page, stand_in, repository, settings["branch"])
-        if page == Path("index.ipynb"):
-            links += WHEEL_LINK.format(wheel=wheel)
+        if page.name in ("index.ipynb", "contributing.ipynb"):
+            links += how_to_get_it(site, repository, wheel)
         path.write_text(html[:end] + links + html[end:], encoding="utf-8")
     write_redirects()
 

@@ -1,10 +1,12 @@
-"""Check a built site: its links, assets, formulas, alt text, downloads, sidebar and search."""
+"""Check a built site: its links, assets, formulas, outputs, downloads, sidebar and search."""
 
+import ast
 import json
 import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 from urllib.parse import unquote, urlsplit
 
 from bs4 import BeautifulSoup
@@ -29,6 +31,21 @@ def broken_links(path: Path, page: BeautifulSoup, anchors: dict[Path, set[str]])
             yield f"no anchor at {url.geturl()}"
 
 
+def stale_output(cell: dict[str, Any]) -> Iterator[str]:
+    """The words that a cell is sure to print must be in the output that is stored with it."""
+    shown = "".join(line for output in cell.get("outputs", ()) for line in output.get("text", ()))
+    statements = ast.parse(re.sub(r"(?m)^( *)[%!].*", r"\1pass", "".join(cell["source"]))).body
+    for statement in statements:
+        match statement:
+            case ast.For(body=body):
+                statements += body
+            case ast.Expr(ast.Call(ast.Name("print"), arguments)):
+                pieces = [p for a in arguments for p in getattr(a, "values", [a])]
+                for words in (str(p.value) for p in pieces if isinstance(p, ast.Constant)):
+                    if words not in shown:
+                        yield f"a stored output lacks {words!r}: run make outputs"
+
+
 def unusable_download(path: Path, page: BeautifulSoup, site: Path) -> Iterator[str]:
     link = page.select_one('a[download][href$=".ipynb"]')
     if link is None:
@@ -36,6 +53,10 @@ def unusable_download(path: Path, page: BeautifulSoup, site: Path) -> Iterator[s
     elif (notebook := path.parent / str(link["href"])).exists():
         cells = json.loads(notebook.read_bytes())["cells"]
         first, *rest = ("".join(cell["source"]) for cell in cells if cell["cell_type"] == "code")
+        for cell in cells:
+            yield from stale_output(cell) if cell["cell_type"] == "code" else ()
+        if "file://" in first:
+            yield "its download names a folder of this machine"
         if "pip install" not in first:
             yield "its download installs nothing"
         for name in re.findall(r'downloads/[^"]+', first):

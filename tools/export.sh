@@ -10,4 +10,4 @@ python tools/export_records.py
 nbdev_readme
 nbdev_contributing
 # These two are read from the top folder, by viewers that know nothing of Quarto.
-perl -pi -e 's#\]\((?:\./)?([\w/]+\.ipynb)#](nbs/$1#g; s#data-fig-alt=#alt=#' README.md CONTRIBUTING.md
+perl -pi -e 's#\]\((?:\./)?([\w/]+\.ipynb)#](nbs/$1#g; s#data-fig-alt=#alt=#; s#src="live/#src="nbs/live/#' README.md CONTRIBUTING.md

@@ -21,6 +21,7 @@ PACKAGING = ["setup.py", "settings.ini", "pyproject.toml", "MANIFEST.in", "READM
 LOCAL_FILES = "ocar_files"
 RELATIVE_PATH = re.compile(r"""(?<=["'])(?:\.\./)+\w+""")
 RELATIVE_LINK = re.compile(r"(?<=\]\()[\w./-]+\.ipynb")
+STILL = re.compile(r'(?<=src=")(\.\./)?live/')
 
 INSTALL = """\
 # Run this cell first. It installs what is missing, and ocar_repro comes from the book's own site.
@@ -112,7 +113,7 @@ def standalone(
             cell.source = RELATIVE_PATH.sub(localise, cell.source)
             modules |= imported_modules(cell.source)
         else:
-            cell.source = RELATIVE_LINK.sub(on_site, cell.source)
+            cell.source = STILL.sub(f"{site}live/", RELATIVE_LINK.sub(on_site, cell.source))
     first = INSTALL.format(site=site, wheel=wheel)
     for module in sorted(modules & tools.keys()):
         first += INSTALL_TOOL.format(module=module, requirement=tools[module])

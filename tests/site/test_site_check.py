@@ -6,8 +6,8 @@ from pathlib import Path
 
 import nbformat
 import pytest
-from build_site import addresses, page_links
-from check_site import problems
+from build_site import addresses, how_to_get_it, page_links
+from check_site import problems, stale_output
 from nbclient import NotebookClient
 from site_downloads import ROOT, standalone, tool_requirements
 
@@ -52,6 +52,8 @@ def test_each_fault_is_found(tmp_path, html, message):
     ("sources", "message"),
     [
         (["import torch"], "installs nothing"),
+        ([f"SITE = 'file:///home/'\n{INSTALL}"], "a folder of this machine"),
+        (['print("stale")\n' + INSTALL], "a stored output lacks"),
         ([INSTALL.replace("ours", "gone")], "gone.whl"),
         ([INSTALL, 'load_runs("../../results")'], "reads ../../results"),
     ],
@@ -100,3 +102,31 @@ def test_a_download_installs_the_tools_that_it_imports():
     page = Path("9_source/01_files/01_files.ipynb")
     notebook, _ = standalone(page, "https://a.test/", "ours.whl", tool_requirements())
     assert '%pip install -q "fastcore==' in notebook.cells[0].source
+
+
+@pytest.mark.parametrize(("shown", "is_stale"), [("43 of 305 steps\n", False), ("43 305\n", True)])
+def test_an_output_that_its_code_no_longer_gives_is_found(shown, is_stale):
+    for source in ('print(f"{a} of {b}")', 'for _ in "x":\n    print(a, "of", b)'):
+        assert any(stale_output({"source": source, "outputs": [{"text": [shown]}]})) == is_stale
+
+
+@pytest.mark.parametrize(
+    ("remote", "address"),
+    [
+        ("git@a.test:b/c.git\n", "https://a.test/b/c"),
+        ("https://user:secret@a.test/b/c.git", "https://a.test/b/c"),
+        ("ssh://git@a.test:2222/b/c", "https://a.test/b/c"),
+        ("/home/someone/c", ""),
+        ("file:///home/someone/c", ""),
+    ],
+)
+def test_the_address_to_clone_comes_from_the_remote(remote, address, monkeypatch):
+    monkeypatch.delenv("REPOSITORY_URL", raising=False)
+    _, repository = addresses(dict.fromkeys(["doc_host", "doc_baseurl", "git_url"], ""), remote)
+    expected = f"git clone {address}" if address else "pip install https://d.test/downloads/e.whl"
+    assert repository == address and expected in how_to_get_it("https://d.test/", address, "e.whl")
+
+
+def test_no_page_hides_the_imports_of_its_code():
+    for path in (ROOT / "nbs").rglob("*.ipynb"):
+        assert "#| export\\n" not in path.read_text(encoding="utf-8"), f"{path}: use exports"
