@@ -11,7 +11,7 @@ INSTALL := $(BIN)/python -m pip install -q --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 
 PRETEND := $(BIN)/python tools/pretend_gpu.py
-LIVE_RUN := nbs/1_book/10_split_cifar100.ipynb
+LIVE_RUN := tests/site/test_book.py::test_the_live_chapter_runs_without_its_data
 
 .PHONY: demo gpu pretend-gpu first-gpu-run test pytest notebooks check-exports lint export outputs docs browse quarto lab
 
@@ -28,8 +28,8 @@ pretend-gpu: .venv/installed-dev
 
 # The part of that which a first use of a GPU meets. With PRETEND_NEEDED set, it may not be skipped.
 first-gpu-run: .venv/installed-dev
-	$(ONE_THREAD) $(PRETEND) $(if $(PRETEND_NEEDED),,--if-possible) sh -c \
-		'$(BIN)/pytest -q tests/gpu/test_cuda.py && $(BIN)/python tools/run_notebooks.py $(LIVE_RUN)'
+	$(ONE_THREAD) $(PRETEND) $(if $(PRETEND_NEEDED),,--if-possible) \
+		$(BIN)/pytest -q tests/gpu/test_cuda.py $(LIVE_RUN)
 
 # The stages that use one core go first, so that those that use every core can fill the end.
 test: quarto

@@ -15,6 +15,7 @@ from playwright.sync_api import Locator, Page, expect, sync_playwright
 
 ROOT = Path(__file__).parents[1]
 FIGURES = {"kl": "1_book/fisher", "damping": "1_book/er_to_ocar", "race": "index"}
+WITHOUT_CONTROLS = ".live input, .live-buttons { display: none !important; }"
 OFFLINE = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
 
 
@@ -49,6 +50,18 @@ def check_figures(page: Page, is_phone: bool) -> None:
     assert finish_race(live) != first, "the race ignores its memory"
 
 
+def check_a_finger_drags(page: Page) -> None:
+    box = (live := figure(page, "kl")).locator(".live-draggable").bounding_box()
+    assert box
+    touch, x, y = page.context.new_cdp_session(page), box["x"] + 150, box["y"] + 60
+    for kind, down in [("touchStart", 0), ("touchMove", 60), ("touchMove", 150)]:
+        touch.send(
+            "Input.dispatchTouchEvent", {"type": kind, "touchPoints": [{"x": x, "y": y + down}]}
+        )
+    touch.send("Input.dispatchTouchEvent", {"type": "touchEnd", "touchPoints": []})
+    expect(live.get_by_role("status")).to_contain_text("σ = 0.35")
+
+
 def check_sidebar(page: Page, is_phone: bool) -> None:
     page.goto("index.html")
     if is_phone:
@@ -66,8 +79,8 @@ def check_sidebar(page: Page, is_phone: bool) -> None:
 def check_heading(page: Page) -> None:
     page.goto("4_evidence/cifar100.html#other-differences-from-the-paper")
     page.wait_for_timeout(1500)
-    box = page.locator("#other-differences-from-the-paper").bounding_box()
-    assert box and -5 < box["y"] < 150, f"a link to a heading lands at {box}"
+    box = page.locator("#other-differences-from-the-paper > p").first.bounding_box()
+    assert box and 30 < box["y"] < 200, f"a link to a heading lands at {box}"
 
 
 def check_search(page: Page) -> None:
@@ -116,12 +129,13 @@ def main() -> None:
             for name in FIGURES if "--stills" in sys.argv and not is_phone else ():
                 live = figure(page, name)
                 name == "race" and finish_race(live)
-                live.screenshot(path=ROOT / f"nbs/live/{name}.png")
+                live.screenshot(path=ROOT / f"nbs/live/{name}.png", style=WITHOUT_CONTROLS)
             check_figures(page, is_phone)
             check_sidebar(page, is_phone)
             check_heading(page)
             check_download(page, site)
-            (check_widths if is_phone else check_search)(page)
+            for check in [check_a_finger_drags, check_widths] if is_phone else [check_search]:
+                check(page)
     sys.exit(str(faults) if faults else print("The site works at 1280 and at 390 pixels."))
 
 

@@ -40,7 +40,8 @@ def stale_output(cell: dict[str, Any]) -> Iterator[str]:
             case ast.For(body=body):
                 statements += body
             case ast.Expr(ast.Call(ast.Name("print"), arguments)):
-                pieces = [p for a in arguments for p in getattr(a, "values", [a])]
+                texts = (a.values if isinstance(a, ast.JoinedStr) else [a] for a in arguments)
+                pieces = [piece for text in texts for piece in text]
                 for words in (str(p.value) for p in pieces if isinstance(p, ast.Constant)):
                     if words not in shown:
                         yield f"a stored output lacks {words!r}: run make outputs"

@@ -5,7 +5,7 @@ import { COLOURS, DASHED, Plot, THIN, legend, readout, rounded, row, slider } fr
 const [START, NATURAL, PLAIN] = [[0, 0], 0, 1e9];
 const DAMPINGS = [0.001, 0.01, 0.03, 0.05, 0.1, 0.2, 0.3, 0.5, 0.7, 1, 1.5, 2, 3, 5, 7, 10, 15, 20, 30, 50, 100, 1000];
 const cost = (points) => points.map((point) => [newLoss(START) - newLoss(point), oldLoss(point)]);
-const peak = (points) => rounded(Math.max(...points.map(oldLoss)));
+const halfway = (points) => rounded(oldLoss(points.find((point) => newLoss(point) < newLoss(START) / 2)));
 
 export default function figure() {
   const plane = new Plot(
@@ -20,7 +20,7 @@ export default function figure() {
     { name: "Old loss", from: 0, to: 0.14, ticks: [0, 0.05, 0.1] },
     259,
   );
-  const damping = slider("Damping τ", DAMPINGS, 1, draw);
+  const damping = slider("Damping τ", DAMPINGS, 5, draw);
   const [natural, plain, words] = [road(NATURAL), road(PLAIN), readout()];
 
   function arrow(tau, colour, attributes) {
@@ -45,8 +45,8 @@ export default function figure() {
     );
     costs.draw(costs.line(cost(plain), COLOURS.er, DASHED), costs.line(cost(natural), "black", DASHED), costs.line(cost(ours), COLOURS.ocar, { "stroke-width": 3 }));
     words.textContent =
-      `On the way, the old task's loss peaks at ${peak(ours)}. ` +
-      `With the natural gradient it peaks at ${peak(natural)}, and with the plain one at ${peak(plain)}.`;
+      `When half of the new loss is gone, the old loss has risen to ${halfway(ours)}. ` +
+      `With the natural gradient that is ${halfway(natural)}, and with the plain one ${halfway(plain)}.`;
   }
 
   draw();

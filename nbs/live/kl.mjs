@@ -5,11 +5,12 @@ import { COLOURS, DASHED, Plot, THIN, legend, readout, rounded, row, slider } fr
 const LENGTH = 0.25;
 const ARROWS = { ArrowLeft: [-1, 0], ArrowRight: [1, 0], ArrowUp: [0, 1], ArrowDown: [0, -1] };
 const within = (low, value, high) => Math.min(Math.max(value, low), high);
-const density = ([mu, sigma]) =>
-  range(161).map((i) => i / 20 - 4).map((x) => [x, Math.exp(-(((x - mu) / sigma) ** 2) / 2) / sigma / Math.sqrt(2 * Math.PI)]);
+/** The heights are scaled so that a Gaussian as wide as `centre` peaks at 1. */
+const density = ([mu, sigma], centre) =>
+  range(161).map((i) => i / 20 - 4).map((x) => [x, (Math.exp(-(((x - mu) / sigma) ** 2) / 2) * centre[1]) / sigma]);
 
 export default function figure() {
-  let centre = [0, 0.7];
+  let centre = [0, 1.2];
   const plane = new Plot(
     "The plane of Gaussians. Drag the dot, or move it with the arrow keys.",
     { name: "Mean μ", from: -1.5, to: 1.5, ticks: [-1, 0, 1] },
@@ -17,9 +18,9 @@ export default function figure() {
     260,
   );
   const [byLength, byKl] = ["Eight steps of equal length", "Eight steps of equal KL"].map(
-    (name) => new Plot(`The densities after ${name.toLowerCase()}`, { name, from: -4, to: 4, ticks: [] }, { name: "", from: 0, to: 1.5, ticks: [] }, 128),
+    (name) => new Plot(`The densities after ${name.toLowerCase()}`, { name, from: -4, to: 4, ticks: [] }, { name: "", from: 0, to: 1.8, ticks: [] }, 128),
   );
-  const level = slider("KL of a step", [0.005, 0.01, 0.02, 0.03, 0.05, 0.07, 0.1, 0.15], 0.05, draw);
+  const level = slider("KL of a step", [0.005, 0.01, 0.02, 0.03, 0.05, 0.07, 0.1, 0.15], 0.1, draw);
   const words = readout();
 
   function draw() {
@@ -31,7 +32,7 @@ export default function figure() {
       plane.dot(centre, 5, "black"),
     );
     for (const [plot, steps, colour] of [[byLength, circle(8), COLOURS.grey], [byKl, equalKl(centre, level.value, 8), COLOURS.ocar]]) {
-      plot.draw(...steps.map((step) => plot.line(density(step), colour, THIN)), plot.line(density(centre), "black"));
+      plot.draw(...steps.map((step) => plot.line(density(step, centre), colour, THIN)), plot.line(density(centre, centre), "black"));
     }
     const changes = circle(96).map((step) => gaussianKl(centre, step));
     words.textContent =
