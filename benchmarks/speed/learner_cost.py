@@ -1,4 +1,4 @@
-"""What `OnlineLearner` adds to a method's own step, and its memory over a long stream.
+"""What `OnlineLearner` adds to a method's own step, and its cost over a long stream.
 
     python benchmarks/speed/learner_cost.py FILE
 
@@ -24,16 +24,19 @@ from ocar_repro._run import bench, machine
 CPU, SHAPE = torch.device("cpu"), (32, 32, 3)
 
 
-def peaks(batches: int = 100_000) -> dict[int, int | None]:
+def long_stream(batches: int = 100_000) -> dict[str, dict[int, float | None]]:
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(16, 32), nn.ReLU(), nn.Linear(32, 2))
-    learner, centres, found = OnlineLearner(model, passes=1), torch.randn(20, 16), {}
+    learner, centres = OnlineLearner(model, passes=1), torch.randn(20, 16)
+    peaks, times = dict[int, float | None](), dict[int, float | None]()
     for batch in range(1, batches + 1):
+        if batch % 1000 == 1:
+            started = time.process_time()
         y = (torch.randint(2, (10,)) + batch // 40) % 20
         learner.observe(centres[y] + torch.randn(10, 16), y)
-        if batch in (1000, 10_000, 50_000, batches):
-            found[batch] = machine.peak_memory_mb()
-    return found
+        if batch in (3000, 10_000, 50_000, batches):
+            peaks[batch], times[batch] = machine.peak_memory_mb(), time.process_time() - started
+    return {"peak_mb": peaks, "ms_a_batch": times}
 
 
 def ratios(method: str, batches: int = 60) -> dict[str, float]:
@@ -53,6 +56,6 @@ def ratios(method: str, batches: int = 60) -> dict[str, float]:
 
 if __name__ == "__main__":
     with machine.computing(threads=1):
-        record = {"peak_mb": peaks(), "time": {m: ratios(m) for m in ("er", "ocar-max")}}
+        record = long_stream() | {"time": {m: ratios(m) for m in ("er", "ocar-max")}}
         record |= {"hardware": machine.hardware(CPU), "versions": machine.versions()}
     save_json(record, Path(sys.argv[1]))

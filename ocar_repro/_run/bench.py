@@ -71,7 +71,7 @@ def mid_stream(
     learner.store_batch(*noise(4000, classes, device))
     state = learner.state_dict()
     if counters := state.get("preconditioner", {}).get("counters"):  # a renewal is due
-        counters |= {"classes": classes, "since_growth": 1000, "since_renewal": 1000}
+        counters |= dict.fromkeys(counters.keys() - {"steps"}, 1000) | {"classes": classes}
         learner.load_state_dict(state)
     return learner
 

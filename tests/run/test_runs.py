@@ -16,6 +16,7 @@ from ocar_repro._build.config import configure
 from ocar_repro._learners.baselines.gdumb import GDumb
 from ocar_repro._learners.methods import METHODS
 from ocar_repro._parts.metrics import subsample
+from ocar_repro._run.bench import mid_stream, noise
 from ocar_repro._run.experiment import Experiment
 from ocar_repro.cli import main
 
@@ -316,3 +317,9 @@ def test_an_absurd_count_gets_one_line_with_its_limit(option, capsys):
         main(["sweep", "--methods", "er", "--out", "unused", option, "999999999"])
     (line,) = capsys.readouterr().err.splitlines()
     assert option in line and "from 1 to " in line
+
+
+@pytest.mark.parametrize("method", ["ocar", "ocar-max"])
+def test_a_benchmark_s_learner_is_mid_stream_and_can_go_on(method):
+    learner = mid_stream(method, 5, cpu := torch.device("cpu"), memory_size=20, passes=1)
+    assert learner.observe(*noise(10, 5, cpu)).isfinite() and len(learner.setup.memory) == 20
