@@ -2,13 +2,15 @@
 
     python benchmarks/studies/timm_families.py FILE
 
-The weights are random, so nothing is downloaded. Families that are already in FILE are skipped.
+The weights are random, so nothing is downloaded, and a deep model is cut to two blocks where its
+family allows that. Families that are already in FILE are skipped.
 """
 
 import re
 import sys
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 import timm
@@ -18,26 +20,33 @@ from ocar_repro import OnlineLearner
 from ocar_repro._run.machine import computing
 
 SMALL = "test|atto|femto|pico|nano|xxs|xs|tiny|_t\\b|_t_|_ti_|[bdhmst]0|0[025]|11|18|small|_s"
-create = timm.create_model
+MOST_WEIGHTS, original = 100e6, timm.create_model
 
 
-def smallest(family: str) -> str:
+def create(name: str, pretrained: bool = False, **options: Any) -> torch.nn.Module:
+    try:
+        return original(name, **options, depth=2)
+    except (TypeError, AssertionError):
+        return original(name, **options)
+
+
+def smallest(family: str) -> tuple[int, str]:
     def weights(name: str) -> int:
         try:
             with torch.device("meta"):
                 return sum(p.numel() for p in create(name).parameters())
         except (RuntimeError, NotImplementedError):  # it reads a value as it is built
-            return 10**9
+            return int(MOST_WEIGHTS)
 
     names, hints = timm.list_models(module=family), SMALL.split("|")
     names.sort(key=lambda name: [not re.search(hint, name) for hint in hints])
-    return min(names[:4], key=weights)
+    return min((weights(name), name) for name in names[:4])
 
 
 def outcome(name: str, freeze: bool) -> str:
     x = torch.randint(256, (4, 3, 40, 40), dtype=torch.uint8, generator=torch.manual_seed(0))
     try:
-        learner = OnlineLearner(f"timm:{name}", "ocar", freeze=freeze, passes=1, memory_size=0)
+        learner = OnlineLearner(f"timm:{name}", freeze=freeze, passes=1, memory_size=0)
         learner.observe(x[:2], [0, 1])
         if freeze:
             learner.observe(x[2:], [1, 2])
@@ -51,13 +60,16 @@ def outcome(name: str, freeze: bool) -> str:
 
 
 if __name__ == "__main__":
-    timm.create_model = lambda name, pretrained, **options: create(name, False, **options)
+    timm.create_model = create
     file = Path(sys.argv[1])
     rows = pd.read_csv(file).to_dict("records") if file.exists() else []
     with computing(threads=1):
         for family in sorted(set(timm.list_modules()) - {row["family"] for row in rows}):
-            name = smallest(family)
-            tried = {"frozen": outcome(name, True), "trained": outcome(name, False)}
+            size, name = smallest(family)
+            tried = {
+                way: outcome(name, way == "frozen") if size <= MOST_WEIGHTS else "too large"
+                for way in ("frozen", "trained")
+            }
             rows.append({"family": family, "model": name, **tried, "timm": timm.__version__})
             print(*rows[-1].values(), flush=True)
             pd.DataFrame(rows).to_csv(file, index=False)
