@@ -93,6 +93,10 @@ def with_inner_features(network: nn.Module) -> nn.Module:
 
 def use_channels_last(network: nn.Module) -> None:
     "The faster layout for convolutions."
+    # In that layout, PyTorch 2.14 crashes on some CPUs in the backward pass of such a layer.
+    convs = (layer for layer in network.modules() if isinstance(layer, nn.Conv2d))
+    if any(c.kernel_size == (1, 1) and c.stride != (1, 1) and c.in_channels < 8 for c in convs):
+        return
     for weight in network.parameters():
         if weight.ndim == 4:
             weight.data = weight.data.to(memory_format=torch.channels_last)

@@ -347,6 +347,18 @@ def test_timm_heads_of_other_kinds_train_and_load(name, monkeypatch, tmp_path):
     assert_close(twin.predict_proba(x), learner.predict_proba(x))
 
 
+def test_a_timm_model_that_starts_with_a_strided_pointwise_convolution_trains(monkeypatch):
+    def create(name, pretrained, num_classes):
+        layers = nn.Conv2d(3, 64, 1, 2), nn.AdaptiveAvgPool2d(1), nn.Flatten()
+        return nn.Sequential(*layers, nn.Linear(64, num_classes))
+
+    monkeypatch.setattr(pytest.importorskip("timm"), "create_model", create)
+    monkeypatch.setattr("ocar_repro._build.named_network._with_linear_head", lambda n, *_: n)
+    x = torch.randint(256, (4, 3, 64, 64), dtype=torch.uint8)
+    learner = learnt(x, [0, 1] * 2, "timm:fastvit", method="er", device="cpu")
+    assert next(learner._trainer.model.parameters()).stride() == (3, 1, 1, 1)
+
+
 def test_the_record_names_the_layers_without_curvature():
     model = nn.Sequential(nn.EmbeddingBag(5, 3), nn.Linear(3, 2))
     options = {"data": (np.arange(120).reshape(60, 2) % 5, Y), "network": model, **QUICK}
