@@ -27,7 +27,7 @@ CPU, SHAPE = torch.device("cpu"), (32, 32, 3)
 def long_stream(batches: int = 100_000) -> dict[str, dict[int, float | None]]:
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(16, 32), nn.ReLU(), nn.Linear(32, 2))
-    learner, centres = OnlineLearner(model, passes=1), torch.randn(20, 16)
+    learner, centres = OnlineLearner(model, passes=1, memory_size=300), torch.randn(20, 16)
     peaks, times = dict[int, float | None](), dict[int, float | None]()
     for batch in range(1, batches + 1):
         if batch % 1000 == 1:

@@ -17,6 +17,7 @@ import timm
 import torch
 
 from ocar_repro import OnlineLearner
+from ocar_repro._learners import methods
 from ocar_repro._run.machine import computing
 
 SMALL = "test|atto|femto|pico|nano|xxs|xs|tiny|_t\\b|_t_|_ti_|[bdhmst]0|0[025]|11|18|small|_s"
@@ -44,9 +45,14 @@ def smallest(family: str) -> tuple[int, str]:
 
 
 def outcome(name: str, freeze: bool) -> str:
+    """At 64 pixels, which is quick, or else at the model's own size."""
+    return "ok" if attempt(name, freeze, input_size=64) == "ok" else attempt(name, freeze)
+
+
+def attempt(name: str, freeze: bool, **size: int) -> str:
     x = torch.randint(256, (4, 3, 40, 40), dtype=torch.uint8, generator=torch.manual_seed(0))
     try:
-        learner = OnlineLearner(f"timm:{name}", freeze=freeze, passes=1, memory_size=0)
+        learner = OnlineLearner(f"timm:{name}", freeze=freeze, passes=1, memory_size=0, **size)
         learner.observe(x[:2], [0, 1])
         if freeze:
             learner.observe(x[2:], [1, 2])
@@ -60,7 +66,7 @@ def outcome(name: str, freeze: bool) -> str:
 
 
 if __name__ == "__main__":
-    timm.create_model = create
+    timm.create_model, methods._WIDEST_FACTOR = create, 256  # wide inverses would take hours
     file = Path(sys.argv[1])
     rows = pd.read_csv(file).to_dict("records") if file.exists() else []
     with computing(threads=1):
