@@ -27,7 +27,7 @@ MOST_WEIGHTS, original = 100e6, timm.create_model
 def create(name: str, pretrained: bool = False, **options: Any) -> torch.nn.Module:
     try:
         return original(name, **options, depth=2)
-    except (TypeError, AssertionError):
+    except (TypeError, ValueError, AssertionError):
         return original(name, **options)
 
 
