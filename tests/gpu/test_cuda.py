@@ -26,7 +26,7 @@ from ocar_repro.cli import main
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("one_thread")]
 CUDA = torch.device("cuda")
 OFTEN = {
-    "gdumb": {"epochs": 2},
+    "gdumb": {"epochs": 2, "fit_batch_size": 5},
     "lpr": {"refresh_passes": 2},
     "mir": {"replay_size": 2},
     "er-lwf": {"teacher_every": 2},

@@ -148,7 +148,7 @@ def test_a_second_ctrl_c_stops_in_the_middle_of_a_batch(tmp_path, capfd):
 
     with pytest.raises(KeyboardInterrupt):
         run(benchmark="digits", method=lambda s: Impatient(s, 0.1), out=tmp_path, quiet=True)
-    assert torch.load(tmp_path / "checkpoint.pt")["progress"]["batches"] == 0
+    assert torch.load(tmp_path / "checkpoint.pt", "cpu")["progress"]["batches"] == 0
 
 
 def test_a_run_that_diverges_does_not_stop_its_fleet(tmp_path, capsys):

@@ -34,7 +34,7 @@ OFTEN = {
     "ocar": {"refresh_every": 2, "damping_growth": 1e-4},
     "ocar-auto": {"refresh_every": 2},
     "ocar-ace": {"refresh_every": 2},
-    "ocar-derpp": {"refresh_every": 2, "logit_weight": 1},
+    "ocar-derpp": {"refresh_every": 2, "logit_weight": 1e-3},
     "ocar-plus": {"refresh_every": 2, "refit_every": 2},
 }
 EAGER = "onpro", "ranpac", "er-mkd", "mose"
@@ -73,6 +73,7 @@ def batches(count, side=16, switch=6):
 
 def comparable(state):
     if isinstance(state, dict):
+        state = state | {"capturable": None}  # Adam's, which is set only with graphs
         return {k: comparable(v) for k, v in state.items() if not isinstance(v, str | None)}
     return [comparable(item) for item in state] if isinstance(state, list) else state
 

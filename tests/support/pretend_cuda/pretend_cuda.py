@@ -131,7 +131,7 @@ vars(torch.cuda).update(
     CUDAGraph=CUDAGraph,
 )
 torch.cuda.device.__enter__ = torch.cuda.device.__exit__ = _nothing
-torch.accelerator.synchronize = _synchronize
+torch.accelerator.synchronize = lambda *_: _synchronize()  # Dynamo wants a function of its own
 torch.Tensor.pin_memory = lambda self, *_: self.clone() if self.is_cpu else self.numpy()  # raises
 _empty, _deepcopy = torch.empty, torch.Tensor.__deepcopy__
 torch.empty = lambda *sizes, pin_memory=False, **options: _empty(*sizes, **options)
