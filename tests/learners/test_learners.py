@@ -115,7 +115,8 @@ def test_a_memory_keeps_the_first_task_and_a_tiny_one_still_runs(method, tmp_pat
 def test_only_the_probe_of_scr_ignores_the_length_of_features(method, monkeypatch):
     def stretched(*args):
         features = extract_features(*args)
-        return features * 2.0 ** (torch.arange(len(features)) % 9)[:, None]  # with no rounding
+        rows = torch.arange(len(features), device=features.device)
+        return features * 2.0 ** (rows % 9)[:, None]  # with no rounding
 
     options = {"benchmark": "digits", "method": method, "stop_after_task": 2, "quiet": True}
     plain = run(**options)["probed_acc"]

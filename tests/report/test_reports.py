@@ -103,7 +103,8 @@ def test_the_longest_tables_are_drawn_and_no_earlier_figure_stays(record, tmp_pa
     (out / "table7-tasks.png").touch(), (out / "table of mine.png").touch()
     assert "1 longest of the 2 tables" in report.write_report(tmp_path, out)
     drawn = sorted(path.stem for path in out.glob("*.png"))
-    assert drawn == ["ablation1-lr", "table of mine", "table2-metrics", "table2-tasks"]
+    figures = ["table2-costs", "table2-metrics", "table2-tasks"]
+    assert drawn == ["ablation1-lr", "table of mine", *figures]
 
 
 @pytest.mark.skipif(not all(map(shutil.which, ["pdflatex", "pdftotext"])), reason="needs LaTeX")

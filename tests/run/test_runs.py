@@ -171,7 +171,7 @@ def test_the_resnet_with_augmentation_resumes_exactly(png_tree, tmp_path):
     ("arguments", "message"),
     [
         (["--method", "ocr"], "Did you mean ocar"),
-        (["--benchmark", "cifar10"], "Did you mean cifar100"),
+        (["--benchmark", "cifar-1000"], "Did you mean cifar100"),
         (["--eval", "evry"], "Did you mean every"),
         (["--set", "refresh_evry=2"], "Did you mean refresh_every"),
         (["--method", "er", "--set", "ema=0.1"], "unknown setting of er 'ema'"),

@@ -136,7 +136,7 @@ def test_tuning_prints_a_line_that_run_takes_and_never_scores_test_images(
     with monkeypatch.context() as patch:
         patch.setattr(Experiment, "_hits", validation_only)
         assert main([*command, "--metric", "aaa", "--trials", "3"]) == 0
-    *trials, best, line = capsys.readouterr().out.splitlines()
+    *trials, best, _, line = capsys.readouterr().out.splitlines()
     assert len(trials) == 3 and trials[0].endswith("lr=0.1")
     options = {"benchmark": "digits", "method": "own.py:mine", "seed": 100, "stop_after_task": 1}
     result = run(**options, set=line.split()[1:], no_probe=True)
@@ -203,7 +203,7 @@ def test_names_stay_text_in_every_format(records, tmp_path):
     assert cells[0].text == name
     assert next(csv.DictReader(text["csv"].splitlines()))["method"] == f"'{name}"
     assert r"=\_my\_ 5\% a\&b\textbar{}c \$x\textasciicircum{}\$" in text["tex"]
-    assert len(list(tmp_path.glob("report/table1-*.p??"))) == 4
+    assert len(list(tmp_path.glob("report/table1-*.p??"))) == 6
 
 
 @pytest.mark.skipif(not all(map(shutil.which, ["pdflatex", "pdftotext"])), reason="needs LaTeX")
