@@ -9,7 +9,7 @@ import re
 import textwrap
 import unicodedata
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import islice
@@ -51,12 +51,12 @@ def _cell(values: "pd.Series[float]", seeds: int, sign: str = "") -> str:
     )
 
 
-def _columns(table: Table) -> list[str]:
-    return [column for column in COLUMNS if any(len(row.by_seed(column)) for row in table.rows)]
+def _columns(table: Table, among: Iterable[str] = COLUMNS) -> list[str]:
+    return [column for column in among if any(len(row.by_seed(column)) for row in table.rows)]
 
 
 def _means(table: Table, with_terms: bool) -> Section:
-    columns = _columns(table) + [*COSTS] * with_terms
+    columns = _columns(table, COLUMNS | COSTS if with_terms else COLUMNS)
     terms = unequal_terms(table.benchmark, table.rows) if with_terms else {}
     lines, blank = [["Method", "Seeds", *columns, *terms]], [""] * len(terms)
     last = {row.method: row for row in table.rows}  # the published row stands once for a method
@@ -313,12 +313,13 @@ def draw_costs(table: Table, figure: Figure) -> None:
     labels = [f" {_literal(row.label)}" for row in table.rows]
     text = "\n".join(labels).split("\n")
     figure.set_size_inches(7 + 0.085 * max(map(len, text)), max(3.2, 0.8 + 0.22 * len(text)))
-    axes = figure.subplots(1, len(COSTS), sharey=True)
-    for ax, cost in zip(axes, COSTS, strict=True):
-        means = [row.by_seed(cost).mean() for row in table.rows]
-        for index, (row, mean) in enumerate(zip(table.rows, means, strict=True)):
-            style = {"marker": "osD^v<>"[index % 7], "color": method_color(row.method)}
-            ax.plot(mean, row.by_seed("Acc").mean(), linestyle="", **style)
+    costs = _columns(table, COSTS) or list(COSTS)
+    colors = [method_color(row.method) for row in table.rows]
+    (axes,) = figure.subplots(1, len(costs), sharey=True, squeeze=False)
+    for ax, cost in zip(axes, costs, strict=True):
+        for index, (row, color) in enumerate(zip(table.rows, colors, strict=True)):
+            marker = "osD^v<>"[colors[:index].count(color) % 7]  # tells rows of one colour apart
+            ax.plot(row.by_seed(cost).mean(), row.by_seed("Acc").mean(), marker, color=color)
         ax.set(xlabel=cost)
         ax.update_datalim([(0, table.rows[0].by_seed("Acc").mean())])
         ax.margins(0.1)

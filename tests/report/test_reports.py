@@ -154,6 +154,14 @@ def test_a_report_shows_unequal_terms_and_what_each_row_cost(record, tmp_path):
     assert figure.axes[1].lines[-1].get_xdata()[0] == 70 and (out / "table1-costs.png").exists()
 
 
+def test_every_method_can_be_told_apart_and_no_panel_of_costs_is_empty(request):
+    (table,) = summary.summarise(request.config.rootpath / "results/runs/cifar100")
+    report.draw_costs(table, figure := Figure())
+    for ax in figure.axes:
+        assert len({(line.get_color(), line.get_marker()) for line in ax.lines}) == len(table.rows)
+        assert any(line.get_xdata()[0] > 0 for line in ax.lines)
+
+
 def test_the_later_papers_protocol_has_their_published_row(record, tmp_path):
     rules = configure("cifar100-wide", "er").flat()
     record(rules, benchmark="cifar100-wide", tasks=10)
