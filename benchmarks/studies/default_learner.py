@@ -200,14 +200,16 @@ def one_at_a_time(seed: int) -> Rows:
 
 
 def drifting_streams(seed: int) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
-    from river.datasets import Phishing
+    from river.datasets import Bananas, Phishing
 
     for name, file in [("Electricity", "elec"), ("Weather", "weather")]:
         table = pd.read_csv(DATA / f"drift/{file}.csv").to_numpy()
         table = table[:2000] if seed >= 100 else table
         yield name, table[:, :-1], table[:, -1].astype(int)
-    x, y = zip(*((list(row.values()), label) for row, label in Phishing()), strict=True)
-    yield "Phishing, swapped midway", np.array(x), np.array(y) ^ (np.arange(len(y)) >= len(y) / 2)
+    for stream in [Phishing] if seed >= 100 else [Phishing, Bananas]:
+        x, y = zip(*((list(row.values()), label) for row, label in stream()), strict=True)
+        is_late = np.arange(len(y)) >= len(y) / 2
+        yield f"{stream.__name__}, swapped midway", np.array(x), np.array(y) ^ is_late
 
 
 def drift(seed: int) -> Rows:
