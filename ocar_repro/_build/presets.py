@@ -142,12 +142,14 @@ _CIFAR100 = Benchmark(
     network=slim_resnet18,
     views=_fixed_views([0.5071, 0.4865, 0.4409], [0.2673, 0.2564, 0.2762], 4, True),
     protocol=Protocol(),
+    tuned={"er-mkd": {"average_rate": 0.003}},
     classes_per_task=5,
 )
 _WIDE = replace(
     _CIFAR100,
     network=partial(slim_resnet18, width=64),
     protocol=Protocol(tasks=10, replay_size=64, passes=1, validation=0.02),
+    tuned={},
     extras={"reservoir": "plain"},
     classes_per_task=10,
 )

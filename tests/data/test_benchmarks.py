@@ -20,6 +20,7 @@ from ocar_repro._build.config import configure
 from ocar_repro._build.presets import BENCHMARKS
 from ocar_repro._data import cifar100, clear, mnist, storage, tinyimagenet
 from ocar_repro._learners.methods import IN_THE_PAPER
+from ocar_repro._sweep.tuning import as_words
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*will not compare")
 QUICK = {"method": "er", "quiet": True, "no_probe": True, "eval": "tasks", "device": "cpu"}
@@ -325,3 +326,16 @@ def test_our_rates_are_the_best_of_the_recorded_search(benchmark):
     assert rates == best.to_dict()
     for method in ("er", "ocar"):
         assert configure(benchmark, f"{method}-plus").hyperparameters["lr"] == rates[method]
+
+
+@pytest.mark.parametrize("method", ["er-mkd", "mose"])
+def test_the_later_methods_have_the_best_values_of_their_search(method):
+    trials = pd.read_csv(Path(__file__).parents[2] / "results/tuning/cifar100.csv")
+    best = trials[trials["method"] == method].nlargest(1, "score")["settings"].item()
+    assert as_words(configure("cifar100", method).hyperparameters) == best
+
+
+@pytest.mark.parametrize("benchmark", ["cifar100-wide", "cifar10"])
+def test_mkd_has_its_authors_values_at_their_protocol(benchmark):
+    theirs = {"lr": 5e-4, "average_rate": 0.01, "distill_weight": 5.5, "temperature": 4}
+    assert configure(benchmark, "er-mkd").hyperparameters == theirs
