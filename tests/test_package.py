@@ -16,6 +16,7 @@ import pandas as pd
 import pytest
 from PIL import Image
 
+from ocar_repro._learners.methods import IN_THE_PAPER
 from ocar_repro._report.report import as_markdown, sections
 from ocar_repro._report.summary import summarise
 
@@ -144,7 +145,7 @@ def test_the_book_s_tables_are_those_of_the_records(page, folder):
     outputs = [output.get("data", {}) for cell in cells for output in cell.get("outputs", [])]
     shown = "".join(line for data in outputs for line in data.get("text/markdown", []))
     for table in summarise(ROOT / "results" / folder):
-        rows = [row for row in table.rows if not row.method.endswith(("-plus", "-auto", "-max"))]
+        rows = [row for row in table.rows if row.method in IN_THE_PAPER]
         table = replace(table, rows=rows)
         assert as_markdown(sections(table)[0]) in shown, f"run make outputs on nbs/{page}.ipynb"
 
