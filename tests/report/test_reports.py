@@ -158,7 +158,8 @@ def test_every_method_can_be_told_apart_and_no_panel_of_costs_is_empty(request):
     (table,) = summary.summarise(request.config.rootpath / "results/runs/cifar100")
     report.draw_costs(table, figure := Figure())
     for ax in figure.axes:
-        assert len({(line.get_color(), line.get_marker()) for line in ax.lines}) == len(table.rows)
+        styles = {(line.get_color(), line.get_marker()) for line in ax.lines}
+        assert len(styles) == min(len(table.rows), report._MOST_CURVES)
         assert any(line.get_xdata()[0] > 0 for line in ax.lines)
 
 
