@@ -1,4 +1,4 @@
-"""Time a CIFAR-100 task of `ocar-plus` and `ocar-max` against ER and OCAR, with a full memory.
+"""The time of the last task of Split-CIFAR100, and the bytes kept, for ours and later methods.
 
 The methods take turns, a batch at a time, for three rounds of twenty batches. Classes appear at
 the start of round 0, so it holds the extra fits and renewals of a task's start. The later rounds
@@ -7,20 +7,22 @@ stand for the rest of the task.
 
 import argparse
 import time
-from itertools import product
 from pathlib import Path
+from statistics import fmean
 
 import torch
 
 from ocar_repro._build.device import choose_device
 from ocar_repro._run import bench, machine
+from ocar_repro._run.sizes import kept_bytes
 
-METHODS, ROUNDS, BATCHES = ("er", "ocar", "ocar-plus", "ocar-max"), 3, 20
+METHODS = "er", "ocar", "ocar-plus", "ocar-max", "er-mkd", "mose"
+ROUNDS, BATCHES, TASK_BATCHES = 3, 20, 238
 
 
 def race(device: torch.device) -> list[dict[str, object]]:
     learners = {method: bench.mid_stream(method, 95, device) for method in METHODS}
-    seconds = dict.fromkeys(product(range(ROUNDS), learners), 0.0)
+    seconds = {method: [0.0] * ROUNDS for method in METHODS}
     for batch in range(-1, ROUNDS * BATCHES):  # the first warms up
         images, labels = bench.noise(10, 95, device)
         labels = labels if batch < 0 else 95 + torch.arange(10) % 5
@@ -28,8 +30,16 @@ def race(device: torch.device) -> list[dict[str, object]]:
             started = time.perf_counter()
             learner.observe(images, labels).item()
             if batch >= 0:
-                seconds[batch // BATCHES, method] += (time.perf_counter() - started) / BATCHES
-    return [{"round": n, "name": name, "seconds": value} for (n, name), value in seconds.items()]
+                seconds[method][batch // BATCHES] += (time.perf_counter() - started) / BATCHES
+    return [
+        {
+            "name": method,
+            "batch_seconds_by_round": rounds,
+            "task_seconds": BATCHES * rounds[0] + (TASK_BATCHES - BATCHES) * fmean(rounds[1:]),
+            "kept_mb": kept_bytes(learners[method]) / 1e6,
+        }
+        for method, rounds in seconds.items()
+    ]
 
 
 if __name__ == "__main__":
