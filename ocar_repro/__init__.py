@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from ._parts.networks import Classifier as Classifier
     from ._run.records import load_runs as load_runs
     from ._run.runner import run as run
+    from .optim import OCAROptimizer as OCAROptimizer
 
 # Loaded on first use, so that importing KFAC does not bring in the experiments.
 _NAMES = {
@@ -42,6 +43,7 @@ _NAMES = {
     "._parts.networks": "Classifier",
     "._run.records": "load_runs",
     "._run.runner": "run",
+    ".optim": "OCAROptimizer",
 }
 _HOMES = {name: module for module, names in _NAMES.items() for name in names.split()}
 __all__ = sorted(_HOMES)

@@ -31,7 +31,9 @@ ROWS = [
     ["_run", "_online"],
     ["_build"],
     ["_learners", "_data"],
+    ["optim"],
     ["_curvature", "_parts"],
+    ["fisher", "factors", "kronecker"],
     ["_gpu", "_cpu"],
     ["_files"],
 ]
@@ -114,7 +116,7 @@ sys.modules.update(dict.fromkeys(["nbdev", "fastcore", "jupyter", "nbformat"]))
 from ocar_repro import KFAC, __file__ as location
 assert location.startswith(sys.argv[1]), location
 loaded = {name.split(".")[1] for name in sys.modules if name.startswith("ocar_repro.")}
-assert loaded <= {"_curvature", "_cpu", "_gpu", "_files"}, loaded
+assert loaded <= {"_curvature", "_cpu", "_gpu", "_files", "fisher", "factors", "kronecker"}
 from importlib.metadata import distribution
 (command,) = distribution("ocar_repro").entry_points.select(group="console_scripts", name="ocar")
 sys.exit(command.load()(["demo", "--out", "demo"]))

@@ -57,7 +57,7 @@ def build_setup(
 ) -> Setup:
     """What a method is given, for images of `shape` and at most `classes` classes.
 
-    Graphs and half precision are for our own networks, which are known to bear them.
+    Graphs are for our own networks, and half precision for our ResNets on 8-bit images.
     """
     preset, protocol = preset_of(config.benchmark), config.protocol
     generator = partial(generator_for, config.seed)
@@ -83,7 +83,10 @@ def build_setup(
         else:
             raise ValueError("the inputs are integers: make them uint8 or float, or pass a network")
     bears_graphs = network is None or config.extras.freeze
-    half = device.type == "cuda" and network is None and not config.extras.freeze
+    # Bytes are bounded and BatchNorm keeps them so. Other inputs can overflow half precision.
+    is_our_resnet = network is None and any(isinstance(m, nn.BatchNorm2d) for m in model.modules())
+    is_bounded = is_our_resnet and dtype == torch.uint8
+    half = device.type == "cuda" and is_bounded and not config.extras.freeze
     balanced = config.extras.reservoir == "balanced"
     return Setup(
         model=model,
@@ -95,6 +98,7 @@ def build_setup(
         generator=generator,
         optimiser=optimiser_of(config.extras),
         engine=engine_on(device, graphs and bears_graphs, half),
+        classes_per_task=config.classes_per_task,
     )
 
 

@@ -15,7 +15,7 @@ from .._files import load_tensors
 from .._parts.metrics import transfer
 
 # %% ../../nbs/9_source/08_build/13_formats.ipynb #bbf120d8
-RESULT_FORMAT, CHECKPOINT_FORMAT, LEARNER_FORMAT = 1, 3, 2
+RESULT_FORMAT, CHECKPOINT_FORMAT, LEARNER_FORMAT = 1, 4, 3
 METRICS = ["acc", "aaa", "wc_acc", "probed_acc"]
 LEADING = ["benchmark", "method", "seed", "tasks", "eval", *METRICS]
 

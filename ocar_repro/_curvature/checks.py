@@ -16,11 +16,18 @@ from .axes import follow_last_axis, last_operations
 from .blocks import Block, Curvature, Sums
 from .factors import Layer
 from .fisher import LIKELIHOODS
-from .kronecker import diagonal
-from .tracing import Call, Tracer, is_traced, is_transposed, operation, walk
+from ocar_repro._curvature.tracing import (
+    Call,
+    Tracer,
+    is_traced,
+    is_transposed,
+    operation,
+    sources,
+    walk,
+)
 
 # %% ../../nbs/9_source/04_curvature/13_checks.ipynb #348efb72
-_LONGEST_SIDE = 65_536  # 34 GB with its inverse
+_LONGEST_SIDE = 65_536  # 18 GB with its inverse on a CPU, and 34 on a GPU
 _MOST_PASSES = 65_536
 _RULES: dict[str, tuple[Callable[[Any], bool], str]] = {
     "damping": (lambda value: 0 < value < math.inf, "positive and finite"),
@@ -79,7 +86,7 @@ def check_layers(model: nn.Module, stored: Mapping[str, Curvature | Sums]) -> No
         if (weight := weights.get(name)) is None:
             raise ValueError(f"the state has factors for {name!r}, which is no layer of this model")
         shape = weight.T.shape if is_transposed(layers[name]) else weight.shape
-        outputs, columns = factors.G.shape[:2].numel(), factors.A.shape[1]
+        outputs, columns = factors.G.shape.numel(), factors.A.shape[1]
         biases = columns - shape[1:].numel()
         # A head may have grown since its last update, and a frozen weight has no columns.
         sharers = sum(other is weight for other in weights.values())
@@ -176,11 +183,28 @@ def require_calls(
             "these logits passed through no trainable Linear or convolution of the model: "
             + _why_no_call(tracer, logits, blocks)
         )
+    called = {call.layer for call in calls}
+    unseen = {name: block for name, block in blocks.items() if called.isdisjoint(block.layers)}
+    compiled = _compiled_parameters(logits) if unseen else set()
+    for name, block in unseen.items():
+        if not compiled.isdisjoint(block.parameters):
+            raise ValueError(
+                f"torch.compile hides layer {name!r} from KFAC: make the KFAC before the compiled "
+                "code first runs, or call torch.compiler.reset(). If that code uses the layer's "
+                "weights without calling it, leave it uncompiled"
+            )
+
+
+def _compiled_parameters(logits: Tensor) -> set[Tensor]:
+    "The parameters behind `logits` that compiled code has used."
+    compiled = [node for node in walk(logits)[0] if operation(node) == "CompiledFunction"]
+    parents = [parent for node in compiled for parent, _ in sources(node)]
+    return {parent.variable for parent in parents if hasattr(parent, "variable")}
 
 
 def require_finite(sums: Mapping[str, Sums], z: Tensor) -> None:
     # No entry of a semi-definite matrix exceeds its trace.
-    traces = [(diagonal(s.G).sum() + diagonal(s.A).sum()).to(z.device) for s in sums.values()]
+    traces = [(s.G.diagonal().sum() + s.A.diagonal().sum()).to(z.device) for s in sums.values()]
     finite = torch.stack([(z < math.inf).all(), *(trace.isfinite() for trace in traces)]).tolist()
     if not all(finite):
         where = ["the logits", *(f"layer {name!r}" for name in sums)][finite.index(False)]

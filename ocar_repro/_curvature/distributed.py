@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
+from .._cpu.bands import Symmetric
 from .blocks import Block, Sums
 
 # %% ../../nbs/9_source/04_curvature/12_distributed.ipynb #c0dbad01
@@ -34,7 +35,7 @@ def pool_(
     counts = torch.zeros(len(blocks), 3, dtype=torch.int64, device=wrapper.device)
     for row, (name, block) in zip(counts, blocks.items(), strict=True):
         sums = pending.pop(name, None)
-        if sums and (*sums.G.shape[:2], sums.A.shape[1]) == block.shape:
+        if sums and sums.fits(block):
             own[name] = sums
             row[0], row[1], row[2] = sums.rows, sums.samples, sums.is_head
     # A layer that was idle here is still averaged over this rank's predictions.
@@ -45,11 +46,11 @@ def pool_(
             continue
         G, A = _zeros(block, max_size)
         if sums := own.pop(name, None):
-            G.copy_(sums.G)
-            A.copy_(sums.A)
+            G.copy_(sums.G.dense())
+            A.copy_(sums.A.dense())
         for factor in (G, A):
             torch.distributed.all_reduce(factor, group=group)
-        pending[name] = Sums(G, A, rows, samples, heads > 0)
+        pending[name] = Sums(Symmetric.of(G), Symmetric.of(A), rows, samples, heads > 0)
 
 # %% ../../nbs/9_source/04_curvature/12_distributed.ipynb #4d60cc50
 @contextmanager

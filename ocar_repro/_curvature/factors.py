@@ -9,7 +9,9 @@ import math
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .._cpu.bands import gram_by_bands
+from .._cpu.bands import Symmetric, band_columns
+from .._cpu.matmul import arranged_for_sums
+from ..factors import outer_sum
 
 # %% ../../nbs/9_source/04_curvature/02_factors.ipynb #5d897d11
 Conv = nn.Conv1d | nn.Conv2d | nn.Conv3d
@@ -69,9 +71,10 @@ def as_matrix(weight: Tensor, groups: int) -> Tensor:
     return weight.movedim(1, -1).reshape(groups, len(weight) // groups, -1)
 
 # %% ../../nbs/9_source/04_curvature/02_factors.ipynb #9f048c62
-def gram(rows: Tensor, max_size: int) -> Tensor:
-    "Σ rrᵀ as (groups, d, d), or its diagonal as (groups, d) when d exceeds `max_size`."
+def gram(rows: Tensor, max_size: int) -> Symmetric:
+    "Σ rrᵀ for each group of `rows`, or its diagonal if they are wider than `max_size`."
     width = rows.shape[2]
     if width > max_size:
-        return rows.square().sum(1)
-    return gram_by_bands(rows) if width >= 256 and rows.is_cpu else rows.mT @ rows
+        return Symmetric([rows.square().sum(1)])
+    rows, columns = arranged_for_sums(rows), band_columns(width, rows.device)
+    return Symmetric([outer_sum(rows[..., band.start :], rows[..., band]) for band in columns])

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from .._gpu.host import on_host
+from ..fisher import probe
 
 # %% ../../nbs/9_source/04_curvature/01_fisher.ipynb #d33d0430
 LIKELIHOODS = ("categorical", "gaussian", "bernoulli")
@@ -41,8 +42,7 @@ class OutputFisher:
         "√w S ε for every sample, ε being `direction`."
         if self.p is None:
             return self.diagonal.sqrt() * direction
-        scaled = self.p.sqrt() * direction
-        return self.root_weights * (scaled - self.p * scaled.sum(1, keepdim=True))
+        return self.root_weights * probe(self.p, direction)
 
     def exact(self, generator: torch.Generator) -> Iterator[Tensor]:
         "Vectors whose outer products sum to wH: one for each output and group of positions."

@@ -13,25 +13,25 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdRef
 
-from . import checks
-from .blocks import Curvature, Sums, find_blocks, renewed
+from .._cpu.bands import band_columns
+from . import checks, reading, state
+from .blocks import Block, Curvature, Sums, find_blocks, refreshed, same_form
+from .checkpointing import keeping_statistics
 from .distributed import pool_, unnoticed_by
 from .gathering import gather
 from .outputs import logits_in, read_predictions
 from .tracing import Tracer
-from .._gpu.host import on_host
+from .._gpu.host import is_recorded, on_host
 from .._gpu.precision import full_precision
 
 # %% ../../nbs/9_source/04_curvature/07_kfac.ipynb #a5f1d06a
-_STATE_FORMAT = 1
-_OPTIONS = ("damping", "ema", "fisher", "likelihood", "max_factor_size", "check_finite")
-
-
 class KFAC:
     """Preconditions the gradients of `model` with a Kronecker-factored Fisher matrix.
 
     Args:
-        damping: τ in (F + τI)⁻¹. It may be reassigned, and applies from the next `update` on.
+        damping: τ. In place of G ⊗ A + τI, each layer inverts (G + √τ/π I) ⊗ (A + π√τ I), where
+            π² is the ratio of A's mean eigenvalue to G's. It may be reassigned, and applies from
+            the next `update` on.
         fisher: "probe" takes one backward pass and a sample of each wide layer's patches.
             "exact" takes every patch and a pass for each output. It keeps a sample's positions
             apart within 256 passes, and beyond that gives them random signs.
@@ -71,6 +71,7 @@ class KFAC:
         )
         self._pending: dict[str, Sums] = {}
         self._curvature: dict[str, Curvature] = {}
+        self._previews: dict[tuple[str, float, float], Curvature] = {}  # with the pending sums
 
     def update(
         self, logits: Any, weights: Tensor | None = None, *, class_axis: int | None = None
@@ -97,18 +98,13 @@ class KFAC:
             fisher, padding = read_predictions(self._model, logits, weights, calls, self.likelihood)
             if exact and not all(call.is_logits for call in calls):
                 checks.check_passes(fisher.diagonal.shape[1])
-            sums = gather(
-                logits, fisher, calls, blocks, self._generator, exact, self.max_factor_size, padding
-            )
+            with keeping_statistics(self._model):
+                size = self.max_factor_size
+                sums = gather(logits, fisher, calls, blocks, self._generator, exact, size, padding)
         if self.check_finite and not logits.is_meta:
             checks.require_finite(sums, logits)
-        for name, new in sums.items():
-            old = self._pending.get(name)
-            if old and (old.G.shape, old.A.shape) == (new.G.shape, new.A.shape):
-                new.G += old.G.to(new.G)
-                new.A += old.A.to(new.A)
-                new.rows, new.samples = new.rows + old.rows, new.samples + old.samples
-            self._pending[name] = new
+        _accumulate(self._pending, sums)
+        self._previews.clear()
 
     @torch.no_grad()
     def precondition(self) -> None:
@@ -127,67 +123,136 @@ class KFAC:
             return
         if self._done and gradients and self._done == _versions(gradients):
             raise RuntimeError("these gradients are already preconditioned: call backward() first")
-        if not self._pending and not self._curvature:
-            raise RuntimeError("there is no curvature yet: call update(logits) first")
+        self._require_curvature()
+        self._previews.clear()
         rates = cache(lambda dtype, device: on_host(partial(self._rates, dtype), device))
         for name, block in blocks.items():
             device = block.parameters[0].device
             with full_precision(device):
                 if sums := self._pending.pop(name, None):
-                    old, (kept, root) = self._curvature.get(name), rates(sums.G.dtype, device)
-                    self._curvature[name] = renewed(old, sums, kept, root, self.failures)
-                curvature = self._curvature.get(name)
-                if curvature and curvature.fits(block):
-                    if curvature.G.device != device:  # the model has moved, or state was loaded
-                        moved = (tensor.to(device) for tensor in vars(curvature).values())
-                        curvature = self._curvature[name] = Curvature(*moved)
+                    gamma, root_tau = rates(sums.G.first.dtype, device)
+                    old = self._curvature.get(name)
+                    new = refreshed(old, sums, gamma, root_tau, self.failures)
+                    self._curvature[name] = _replaced(old, new)
+                if name in self._curvature and self._curvature[name].fits(block):
+                    # The model may have moved, or the state been loaded elsewhere.
+                    curvature = self._curvature[name] = self._curvature[name].to(device)
                     block.precondition(curvature.G_inverse, curvature.A_inverse)
-
+        self._pending.clear()
         self._done = _versions(p.grad for b in blocks.values() for p in b.parameters)
 
     def _rates(self, dtype: torch.dtype) -> Tensor:
-        "As a tensor, since a Python number would be frozen into a CUDA graph."
-        return torch.tensor([1 - self.ema, self.damping**0.5], dtype=dtype)
+        "γ and √τ as a tensor, since a Python number would be frozen into a CUDA graph."
+        return torch.tensor([self.ema, self.damping**0.5], dtype=dtype)
+
+    def _require_curvature(self) -> None:
+        if not self._pending and not self._curvature:
+            raise RuntimeError("there is no curvature yet: call update(logits) first")
+
+    @torch.no_grad()
+    def _current(self) -> dict[str, tuple[Block, Curvature]]:
+        "What `precondition` would use now. Reading it leaves the pending sums to be added to."
+        checks.check_options(vars(self))
+        self._require_curvature()
+        current = {}
+        for name, block in find_blocks(self._model).items():
+            curvature, device = self._curvature.get(name), block.parameters[0].device
+            if sums := self._pending.get(name):
+                if (key := (name, float(self.ema), float(self.damping))) not in self._previews:
+                    self._previews = {k: v for k, v in self._previews.items() if k[0] != name}
+                    gamma, root_tau = self._rates(sums.G.first.dtype).to(sums.G.first.device)
+                    with full_precision(device):
+                        self._previews[key] = refreshed(curvature, sums, gamma, root_tau)
+                curvature = self._previews[key]
+            if curvature and curvature.fits(block):
+                current[name] = block, curvature.to(device)
+        return current
+
+    def factors(self) -> dict[str, reading.Factors]:
+        """The Kronecker factors `(G, A)` of each layer, by its name, without damping.
+
+        The rows of A follow `weight.flatten(1)`, and then the bias. A grouped convolution's
+        factors have a leading axis of groups, and one beyond `max_factor_size` is its diagonal.
+        Like the five methods below, it includes every `update` so far, and changes nothing.
+        """
+        return {name: reading.factors_of(*pair) for name, pair in self._current().items()}
+
+    def matvec(self, vector: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """The Fisher-vector product Fv, without damping. It is differentiable in `vector`.
+
+        A vector is a dict from names in `model.named_parameters()` to tensors of their shapes.
+        A name that it lacks counts as zeros, and is not in the result. F is zero for a parameter
+        that has no factors.
+        """
+        matrices = [(block, c.G, c.A) for block, c in self._current().values()]
+        products = reading.multiply(self._model, matrices, vector)
+        return {name: products[name] if name in products else 0 * v for name, v in vector.items()}
+
+    def solve(self, vector: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """The inverse of the damped Fisher times `vector`: what `precondition` makes of a gradient.
+
+        The entries of a parameter that has no factors come back as they are.
+        """
+        matrices = [(block, c.G_inverse, c.A_inverse) for block, c in self._current().values()]
+        products = reading.multiply(self._model, matrices, vector)
+        return {
+            name: products[name] if name in products else v.clone() for name, v in vector.items()
+        }
+
+    def quadratic(self, vector: Mapping[str, Tensor]) -> Tensor:
+        "vᵀFv, without damping: twice the KL that a small step v causes. It is differentiable in v."
+        terms = [(vector[name] * part).sum() for name, part in self.matvec(vector).items()]
+        return _total(terms)
+
+    def eigenvalues(self) -> dict[str, Tensor]:
+        "The eigenvalues of each layer's block G ⊗ A, without damping, in ascending order."
+        return {name: reading.eigenvalues_of(c) for name, (_, c) in self._current().items()}
+
+    def logdet(self) -> Tensor:
+        "The log-determinant of the damped Fisher, which `solve` inverts."
+        return _total([reading.logdet_of(c) for _, c in self._current().values()])
 
     def state_dict(self) -> dict[str, Any]:
         "The options, factors and random state, as tensors and plain values."
         return {
-            "format": _STATE_FORMAT,
-            "options": {name: getattr(self, name) for name in _OPTIONS},
-            "curvature": {name: dict(vars(value)) for name, value in self._curvature.items()},
-            "pending": {name: _plain(value) for name, value in self._pending.items()},
+            "format": state.STATE_FORMAT,
+            "options": {name: plain(getattr(self, name)) for name, plain in state.OPTIONS.items()},
+            "curvature": {name: state.store_curvature(c) for name, c in self._curvature.items()},
+            "pending": {name: state.store_sums(sums) for name, sums in self._pending.items()},
             "random": self._generator.get_state(),
         }
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         "Take over a copy of `state_dict`, options included. If it is refused, nothing changes."
-        if (found := state_dict.get("format")) != _STATE_FORMAT:
-            raise ValueError(f"expected a KFAC state of format {_STATE_FORMAT}, found {found}")
-        try:
-            state = deepcopy(dict(state_dict))
-            options = {name: state["options"][name] for name in _OPTIONS}
-            curvature = {name: Curvature(**value) for name, value in state["curvature"].items()}
-            pending = {name: Sums(**value) for name, value in state["pending"].items()}
-            generator = torch.Generator()
-            generator.set_state(state["random"].cpu())
-        except (KeyError, TypeError) as error:
-            raise ValueError(f"the KFAC state is incomplete: {error}") from error
-        checks.check_options(options)
-        checks.check_layers(self._model, {**curvature, **pending})
-        vars(self).update(options)
-        self._curvature, self._pending = curvature, pending
-        self._generator.set_state(generator.get_state())
+        attributes = _attributes_in(deepcopy(dict(state_dict)))
+        checks.check_options(attributes)
+        checks.check_layers(self._model, attributes["_curvature"] | attributes["_pending"])
+        self._generator.set_state(attributes.pop("_generator").get_state())
+        vars(self).update(attributes)
 
     def remove(self) -> None:
         "Take the hooks off the model. Dropping the last reference to this object does so too."
         self._tracer.remove()
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_tracer": self._tracer.remove.alive, "_done": ()}
+        return {
+            "_model": self._model,
+            "module": {key: vars(self._model)[key] for key in vars(nn.Module())},
+            "_tracer": self._tracer.remove.alive,
+            "failures": self.failures,
+            "state": self.state_dict(),
+        }
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _tracer=Tracer(state["_model"]))
-        if not state["_tracer"]:
+    def __setstate__(self, pickled: dict[str, Any]) -> None:
+        self._model, self.failures = pickled["_model"], pickled.get("failures")
+        # A model that holds its own KFAC is still empty now, and the hooks need its layers.
+        for key, value in pickled.get("module", {}).items():
+            vars(self._model).setdefault(key, value)
+        self._tracer = Tracer(self._model)
+        vars(self).update(
+            _attributes_in(pickled.get("state") or state.state_of_attributes(pickled))
+        )
+        if not pickled["_tracer"]:
             self.remove()
 
     def __repr__(self) -> str:
@@ -196,13 +261,15 @@ class KFAC:
         raw = [n for n, p in self._model.named_parameters() if p.requires_grad and p not in covered]
         size, diagonals = 0, []
         for name, block in blocks.items():
-            groups, *sides = block.shape
+            (groups, *sides), like = block.shape, block.parameters[0]
             for letter, side in zip("GA", sides, strict=True):
-                full = side <= self.max_factor_size
-                size += (
-                    2 * groups * side * (side if full else 1) * max(4, block.parameters[0].itemsize)
-                )
-                diagonals += [] if full else [f"{letter} of {name or 'the model'}"]
+                if side > self.max_factor_size:
+                    diagonals.append(f"{letter} of {name or 'the model'}")
+                    numbers = side
+                else:
+                    bands = band_columns(side, like.device)
+                    numbers = sum((side - band.start) * (band.stop - band.start) for band in bands)
+                size += 2 * groups * numbers * max(4, like.itemsize)
         seen = self._curvature.keys() | self._pending.keys()
         lists = {
             "raw gradient": raw,
@@ -211,7 +278,8 @@ class KFAC:
             ],
             "diagonal only": diagonals,
         }
-        options = ", ".join(f"{name}={getattr(self, name)!r}" for name in _OPTIONS[:4])
+        shown = "damping", "ema", "fisher", "likelihood"
+        options = ", ".join(f"{name}={getattr(self, name)!r}" for name in shown)
         lines = [
             f"KFAC({options})",
             f"layers: {len(blocks)}; factors and inverses: {size / 1e6:.3g} MB",
@@ -221,9 +289,57 @@ class KFAC:
         )
 
 # %% ../../nbs/9_source/04_curvature/07_kfac.ipynb #0405d2e7
+def _accumulate(pending: dict[str, Sums], latest: dict[str, Sums]) -> None:
+    "Add an update's sums to those of the earlier micro-batches."
+    # A layer that some micro-batches skip is still averaged over the predictions of them all.
+    samples = sum(next(iter(sums.values())).samples for sums in (pending, latest) if sums)
+    for name, new in latest.items():
+        old = pending.get(name)
+        if old and same_form(old.G, new.G) and same_form(old.A, new.A):
+            new.G += old.G.to(new.G.first)
+            new.A += old.A.to(new.A.first)
+            new.rows = new.rows + old.rows
+        pending[name] = new
+    for sums in pending.values():
+        sums.samples = samples
+
+
+def _replaced(old: Curvature | None, new: Curvature) -> Curvature:
+    "`new`, but in `old`'s tensors if a CUDA graph may know those by their addresses."
+    if old is None or not is_recorded():
+        return new
+    if [t.shape for t in old.tensors()] != [t.shape for t in new.tensors()]:
+        return new
+    for tensor, value in zip(old.tensors(), new.tensors(), strict=True):
+        tensor.copy_(value)
+    return old
+
+
+def _attributes_in(stored: Mapping[str, Any]) -> dict[str, Any]:
+    "A KFAC's attributes, from its `state_dict`."
+    if (version := stored.get("format")) not in range(1, state.STATE_FORMAT + 1):
+        raise ValueError(
+            f"expected a KFAC state of format {state.STATE_FORMAT} or earlier, found {version}"
+        )
+    try:
+        attributes = {name: stored["options"][name] for name in state.OPTIONS}
+        attributes["_curvature"] = {
+            name: state.read_curvature(each, stored["format"])
+            for name, each in stored["curvature"].items()
+        }
+        attributes["_pending"] = {
+            name: state.read_sums(each) for name, each in stored["pending"].items()
+        }
+        attributes["_generator"] = torch.Generator().set_state(stored["random"].cpu())
+    except (KeyError, TypeError) as error:
+        raise ValueError(f"the KFAC state is incomplete: {error}") from error
+    return attributes | {"_previews": {}}
+
+
 def _versions(gradients: Iterable[Tensor | None]) -> list[object]:
     return [(WeakIdRef(g), g._version) for g in gradients if g is not None]
 
 
-def _plain(sums: Sums) -> dict[str, Any]:
-    return deepcopy(vars(sums)) | {"rows": int(sums.rows), "samples": int(sums.samples)}
+def _total(terms: list[Tensor]) -> Tensor:
+    "The sum of scalars, which may be on several devices."
+    return torch.stack([term.to(terms[0].device) for term in terms] or [torch.zeros(())]).sum()

@@ -25,9 +25,13 @@ class Padding:
         "The number of real predictions."
         return self.masks[-1].sum()
 
+    def concerns(self, call: Call) -> bool:
+        "Whether some rows of `call` may be padding."
+        return self.in_convolutions or not isinstance(call.layer, Conv)
+
     def reached(self, call: Call, rows: Tensor, so_far: Tensor | None) -> Tensor | None:
         "The rows of `call` that have had a gradient, now that `rows` came. None if all count."
-        if isinstance(call.layer, Conv) and not self.in_convolutions:
+        if not self.concerns(call):
             return None
         reached = (rows != 0).any(2).any(0)
         return reached if so_far is None else reached | so_far

@@ -2,11 +2,11 @@
 
 # %% auto #0
 __all__ = ['Edge', 'is_supported', 'is_transposed', 'is_traced', 'Call', 'shape_at', 'edge_of', 'sources', 'operation', 'Tracer',
-           'walk']
+           'follows_any', 'walk']
 
 # %% ../../nbs/9_source/04_curvature/04_tracing.ipynb #ce3e9f4a
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import dataclass
 from typing import Any, TypeGuard, get_args
 
@@ -16,6 +16,7 @@ from torch.autograd.graph import GradientEdge
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.hooks import RemovableHandle
 
+from .checkpointing import SavedInput, saved_tensors_are_hooked
 from .factors import Conv, Layer
 from .hooks import hook_after, hook_before, unhook
 
@@ -49,12 +50,23 @@ def is_traced(module: nn.Module) -> TypeGuard[Layer]:
 @dataclass
 class _Note:
     layer: Layer
-    input: Tensor | None
+    input: Tensor | SavedInput | None
     version: int
 
     def release(self, *_: object) -> None:
         if not torch._C._autograd._get_current_graph_task_keep_graph():
             self.input = None
+
+    def checked_input(self) -> Tensor | SavedInput:
+        if self.input is None:
+            raise RuntimeError("call update(logits) before backward(), which frees the graph")
+        if isinstance(self.input, SavedInput):
+            return self.input
+        if self.input._version != self.version:
+            raise RuntimeError(f"the input of {self.layer} was overwritten after it ran")
+        if self.input.is_nested:
+            raise ValueError("KFAC cannot read nested tensors: pad them, and pass the mask")
+        return self.input if self.input.layout == torch.strided else self.input.to_dense()
 
 
 @dataclass(eq=False)
@@ -62,10 +74,13 @@ class Call:
     "One call of a layer that fed the logits."
 
     layer: Layer
-    input: Tensor
+    input: Tensor | SavedInput
     output: GradientEdge
     is_head: bool  # no other layer lies between it and the logits
     is_logits: bool  # the logits are a selection of its outputs
+
+    def read_input(self) -> Tensor:
+        return self.input if isinstance(self.input, Tensor) else self.input.read()
 
     @property
     def feature_axis(self) -> int:
@@ -157,7 +172,11 @@ class Tracer:
         if output._is_view():  # writing to a view in place would bypass its node
             output = output.clone()
         node: Any = output.grad_fn
-        node.metadata[self.key] = note = _Note(layer, x, x._version)
+        is_checkpointed = (
+            x.layout == torch.strided and not x.is_nested and saved_tensors_are_hooked()
+        )
+        note = _Note(layer, SavedInput(x) if is_checkpointed else x, x._version)
+        node.metadata[self.key] = note
         node.register_hook(note.release)
         return output
 
@@ -177,18 +196,25 @@ class Tracer:
         for node in everything:
             if (note := node.metadata.get(self.key)) is None:
                 continue
-            if note.input is None:
-                raise RuntimeError("call update(logits) before backward(), which frees the graph")
-            if note.input._version != note.version:
-                raise RuntimeError(f"the input of {note.layer} was overwritten after it ran")
-            if note.input.is_nested:
-                raise ValueError("KFAC cannot read nested tensors: pad them, and pass the mask")
             is_logits = selected and node in top and not isinstance(note.layer, Conv)
-            x = note.input if note.input.layout == torch.strided else note.input.to_dense()
-            calls.append(Call(note.layer, x, GradientEdge(node, 0), node in top, is_logits))
+            output = GradientEdge(node, 0)
+            calls.append(Call(note.layer, note.checked_input(), output, node in top, is_logits))
         return calls
 
 # %% ../../nbs/9_source/04_curvature/04_tracing.ipynb #2fd59b2d
+def follows_any(node: Any, others: Container[Any]) -> bool:
+    "Whether one of the nodes `others` lies behind `node`."
+    seen: set[Any] = set()
+    stack = [node]
+    while stack:
+        parents = {parent for parent, _ in sources(stack.pop())} - seen
+        if any(parent in others for parent in parents):
+            return True
+        seen |= parents
+        stack += parents
+    return False
+
+
 def walk(
     logits: Tensor, stop: Callable[[Any], bool] = lambda node: False
 ) -> tuple[dict[Any, None], bool]:

@@ -175,7 +175,7 @@ def ocar(
     damping_growth: NonNegative = 3.67e-8,
     classes_per_task: Positive = 5.0,
     fisher: Fisher = "probe",
-    refresh_every: Count = 5,
+    refresh_every: Count = 1,
 ) -> Replay:
     "Online Curvature-Aware Replay (Urettini and Carta, 2025)."
     curvature = Ocar(setup, lr, damping_growth, ema, classes_per_task, fisher, refresh_every)
@@ -191,7 +191,7 @@ def ocar_ace(
     new_weight: Share = 0.591,
     classes_per_task: Positive = 5.0,
     fisher: Fisher = "probe",
-    refresh_every: Count = 5,
+    refresh_every: Count = 1,
 ) -> Replay:
     "OCAR's preconditioner on ER-ACE's loss (Urettini and Carta, 2025)."
     curvature = Ocar(setup, lr, damping_growth, ema, classes_per_task, fisher, refresh_every)
@@ -209,7 +209,7 @@ def ocar_derpp(
     label_weight: NonNegative = 1.876,
     classes_per_task: Positive = 5.0,
     fisher: Fisher = "probe",
-    refresh_every: Count = 5,
+    refresh_every: Count = 1,
 ) -> Replay:
     "OCAR's preconditioner on DER++'s loss (Urettini and Carta, 2025)."
     curvature = Ocar(setup, lr, damping_growth, ema, classes_per_task, fisher, refresh_every)

@@ -27,6 +27,7 @@ class Setup:
     `generator(purpose)` makes a CPU generator from the run's seed and a name.
     `optimiser(parameters, lr)` makes the optimiser, if that is not plain SGD.
     `likelihood` is "gaussian" in a regression. `engine` holds the graphs and the precision.
+    `classes_per_task` is the mean over a run's stream, and 5 where the stream is not known.
     """
 
     model: Classifier
@@ -40,6 +41,7 @@ class Setup:
     optimiser: Callable[[list[nn.Parameter], float], torch.optim.Optimizer] | None = None
     likelihood: str = "categorical"
     engine: Engine = field(default_factory=Engine)
+    classes_per_task: float = 5.0
 
     @property
     def device(self) -> torch.device:

@@ -5,6 +5,7 @@ __all__ = ['Loaded', 'train', 'answers', 'load_data', 'Request', 'run_together',
 
 # %% ../../nbs/9_source/10_run/08_runner.ipynb #6b35778d
 import os
+import sys
 import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -30,7 +31,7 @@ from .._parts.limits import Tasks, Workers
 from .._parts.metrics import average_anytime_accuracy, transfer, worst_case_accuracy
 from . import machine
 from .experiment import Experiment
-from .records import RunFolder
+from .records import RunFolder, as_it_began
 from .signals import deferred_signals, interruptible
 from .sizes import kept_bytes, on_device
 from .stream import benchmark_of
@@ -225,6 +226,11 @@ Loaded = dict[str, tuple[Dataset, dict[str, Any]]]  # on the device, and its des
 
 def _steps(request: Request, loaded: Loaded, fleet: int) -> Steps:
     config, device, network, probe = request.config, request.device, request.network, request.probe
+    if request.out is not None:
+        config = as_it_began(config, request.out.expanduser())
+        for key, value in config.hyperparameters.items():
+            if value != request.config.hyperparameters[key]:
+                tqdm.write(f"This run keeps {key}={value}, the default when it began.", sys.stderr)
     place = str(request.data) if _is_path(request.data) else id(request.data)
     if (key := repr((config.benchmark, config.options, place, device))) not in loaded:
         with interruptible():
@@ -236,6 +242,7 @@ def _steps(request: Request, loaded: Loaded, fleet: int) -> Steps:
         experiment = Experiment(config, dataset, device, *options, graphs=request.graphs)
     experiment.listeners += [request.on_evaluation] if request.on_evaluation else []
     identity: dict[str, Any] = {"config": experiment.config.flat(), "data": described}
+    identity["given"] = sorted(config.given)
     if network is not None:
         identity["config"]["network"] = describe_network(experiment.trainer.model)
     if "network" in identity["config"]:

@@ -55,6 +55,7 @@ def settle(config: Config, dataset: Dataset, stop: int | None) -> tuple[Config, 
         for name, value in config.hyperparameters.items()
     }
     config = replace(config, protocol=protocol, hyperparameters=values, extras=extras)
+    config = replace(config, classes_per_task=knowledge["classes_per_task"])
     stream = stream[:stop]
     if config.method.mixes_tasks:
         options = config.options | {"mixed_tasks": len(stream)}

@@ -20,7 +20,7 @@ from .._build.named_network import find_network
 from .._build.own_method import Method, find_method
 from .._build.presets import BENCHMARKS
 from .._build.settings import choose, keywords, pairs
-from .._run.records import RunFolder
+from .._run.records import RunFolder, as_it_began
 from .._run.runner import answers, load_data
 from .._run.stream import settle
 from .._run.tensorboard import require_tensorboard
@@ -159,7 +159,8 @@ def plan(
             config, stream = settle(config, dataset, run.get("stop_after_task"))
             folder, finished = out.expanduser().resolve() / name / f"seed{seed}", None
             with suppress(OSError, ValueError):  # that run will fail alone, and say why
-                stored = RunFolder(folder, {"config": config.flat(), "data": described})
+                flat = as_it_began(config, folder).flat()
+                stored = RunFolder(folder, {"config": flat, "data": described})
                 finished = answers(stored, len(stream), not run.get("no_probe"))
             arguments = ["run", f"--benchmark={benchmark}", f"--method={typed}", f"--seed={seed}"]
             arguments += [f"--out={folder}", *flags, *(f"--set={s}" for s in words)]

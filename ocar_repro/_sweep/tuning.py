@@ -93,7 +93,7 @@ def validation_score(experiment: Experiment, metric: str) -> float:
     return _scores([(experiment.device, _trial(experiment, metric))])[0]
 
 
-def _open_study(folder: Path, identity: dict[str, Any]) -> optuna.Study:
+def _open_study(folder: Path, identity: dict[str, Any], given: list[str]) -> optuna.Study:
     optuna.logging.set_verbosity(optuna.logging.WARNING)
     journal = folder / "study.log"
     if journal.exists():  # a full disk leaves half a line
@@ -107,7 +107,7 @@ def _open_study(folder: Path, identity: dict[str, Any]) -> optuna.Study:
         storage=storage, study_name="ocar", direction="maximize", load_if_exists=True
     )
     if not study.trials:  # nothing to protect yet
-        study.set_user_attr("identity", identity)
+        study.set_user_attr("identity", identity | {"given": given})
     stored = study.user_attrs["identity"]
     if changed := [key for key in identity if stored.get(key, identity[key]) != identity[key]]:
         raise FileExistsError(
@@ -131,6 +131,9 @@ def tune(
     tell: Callable[[str], object] = print,
 ) -> tuple[float, dict[str, Any]]:
     "Bring the study in `out` up to `trials` trials. Returns the best score and its values."
+    with suppress(OSError, ValueError):  # a new study has no earlier defaults to keep
+        stored, _ = found_by(out)
+        config = config.continuing(stored, stored.get("given", ()))
     tasks = tasks or min(4, settle(config, dataset, None)[0].protocol.tasks)
     fixed = {k: v for k, v in settle(config, dataset, tasks)[0].flat().items() if k not in space}
     identity = fixed | {"format": _STUDY_FORMAT, "data": dataset.describe(), "metric": metric}
@@ -146,7 +149,7 @@ def tune(
         return (yield from _trial(experiment, metric, RunFolder(out / f"trial{number + 1}", own)))
 
     with RunFolder(out, {}).claimed():
-        study = _open_study(out, identity)
+        study = _open_study(out, identity, sorted(config.given))
         while len(done := study.get_trials(states=[TrialState.COMPLETE])) < trials:
             # A trial depends on its number and the earlier rounds, however the search was stopped.
             earlier = done[: len(done) // at_once * at_once]

@@ -209,7 +209,7 @@ def test_the_wrong_state_is_refused(model, x):
     for other, wrong, message in [
         (mlp(7, 4, 3), state, r"factors of '0' are for 4 outputs and 4 inputs"),
         (mlp(3, 4), state, "no layer of this model"),
-        (model, state | {"format": 2}, "format 1, found 2"),
+        (model, state | {"format": 3}, "format 2 or earlier, found 3"),
         (model, {"format": 1}, "incomplete"),
         (model, model.state_dict(), "expected a KFAC state"),
     ]:

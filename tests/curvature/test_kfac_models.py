@@ -8,8 +8,11 @@ import torch.nn.functional as F
 from oracles import Net, dense_solve, factors, flat, gradients, labels_for, mlp, raw_step, step
 from torch import nn
 from torch.testing import assert_close
+from torch.utils._pytree import tree_leaves
 
 from ocar_repro import KFAC
+from ocar_repro._cpu.bands import Symmetric
+from ocar_repro._curvature.kronecker import shifted_inverse
 
 
 def assert_same_values(ours, theirs):
@@ -268,13 +271,16 @@ def test_singular_factors_give_a_finite_descent(case, fisher):
 
 
 def test_a_failed_factorisation_falls_back_on_the_diagonal():
-    from ocar_repro._curvature.kronecker import shifted_inverse
-
     good, indefinite = [[2.0, 1], [1, 2]], [[1.0, 9], [9, 3]]
-    inverses = shifted_inverse(torch.tensor([good, indefinite]), torch.ones(2))
+    inverses = shifted_inverse(
+        Symmetric.of(torch.tensor([good, indefinite])), torch.ones(2)
+    ).dense()
     assert_close(inverses[0], torch.tensor([[3.0, -1], [-1, 3]]) / 8)
     assert_close(inverses[1], torch.tensor([[0.5, 0], [0, 0.25]]))
-    assert_close(shifted_inverse(torch.tensor([indefinite]), torch.ones(1))[0], inverses[1])
+    wide, failures = torch.eye(300)[None], torch.tensor(0)
+    wide[0, 0, -1] = wide[0, -1, 0] = 9  # which only the last band shows to be indefinite
+    inverse = shifted_inverse(Symmetric.of(wide), torch.ones(1), failures)
+    assert failures == 1 and torch.equal(inverse.dense()[0], torch.eye(300) / 2)
 
 
 @pytest.mark.parametrize("likelihood", ["categorical", "gaussian", "bernoulli"])
@@ -292,7 +298,7 @@ def test_a_head_of_50000_classes_stays_small():
     kfac = KFAC(model)
     assert all(g.isfinite().all() for g in step(model, torch.randn(4, 8), kfac).values())
     stored = kfac.state_dict()["curvature"].values()
-    megabytes = sum(t.numel() * 4 for tensors in stored for t in tensors.values()) / 1e6
+    megabytes = sum(t.numel() * 4 for t in tree_leaves(list(stored))) / 1e6
     assert megabytes < 1 and f"{megabytes:.3g} MB" in repr(kfac)
     assert "diagonal only: G of 2" in repr(kfac)
 

@@ -10,7 +10,7 @@ import matplotlib.pyplot as plt
 import pandas as pd
 import pytest
 
-import ocar_repro
+import ocar_repro.fisher
 from ocar_repro._parts.networks import slim_resnet18
 
 BOOK = Path(__file__).parents[2] / "nbs/1_book"
@@ -38,13 +38,15 @@ def shown(chapter):
 
 
 def test_the_chapters_are_numbered_in_order():
-    assert [int(name[:2]) for name in CHAPTERS] == list(range(1, 13))
+    assert [int(name[:2]) for name in CHAPTERS] == list(range(1, 14))
 
 
 @each_chapter
-def test_only_public_names_are_imported(chapter):
+def test_outside_the_exports_only_public_names_are_imported(chapter):
     public = {"ocar_repro": ocar_repro.__all__, "ocar_repro.cli": ["main"]}
-    for node in ast.walk(ast.parse("\n".join(code(chapter)))):
+    public["ocar_repro.fisher"] = ocar_repro.fisher.__all__
+    cells = [cell for cell in code(chapter) if not cell.startswith("#| exports")]
+    for node in ast.walk(ast.parse("\n".join(cells))):
         if isinstance(node, ast.Import):
             assert not any(alias.name.startswith("ocar_repro") for alias in node.names)
         elif isinstance(node, ast.ImportFrom) and node.module.startswith("ocar_repro"):
@@ -56,9 +58,10 @@ def test_only_public_names_are_imported(chapter):
 
 
 @each_chapter
-def test_nothing_is_exported_hidden_or_read_from_the_repository(chapter):
+def test_nothing_is_hidden_or_read_from_the_repository(chapter):
     text = "\n".join(code(chapter))
-    assert set(re.findall(r"^#\| *([\w-]+)", text, re.M)) <= {"fig-alt", "slow", "warning"}
+    allowed = {"default_exp", "exports", "fig-alt", "slow", "warning"}
+    assert set(re.findall(r"^#\| *([\w-]+)", text, re.M)) <= allowed
     assert not re.search(r"\.\./|__file__|\b(results|nbs|benchmarks|examples)/", text)
 
 
@@ -87,7 +90,7 @@ def test_each_exercise_has_a_folded_and_checked_solution(chapter):
 
 
 def test_ocar_takes_about_60_lines():
-    parts = [c for c in code("08_ocar_in_60_lines") if re.match("def factors|class PlainOcar", c)]
+    parts = [c for c in code("09_ocar_in_60_lines") if re.match("def factors|class PlainOcar", c)]
     assert len(parts) == 2
     assert sum(bool(line.strip()) for part in parts for line in part.splitlines()) <= 60
 
@@ -97,7 +100,7 @@ def test_the_live_chapter_runs_without_its_data(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     namespace = {}
     with plt.rc_context():
-        for cell in code("10_split_cifar100"):
+        for cell in code("11_split_cifar100"):
             assert "run(" not in cell or namespace["benchmark"] == "digits"  # so never a download
             exec(cell, namespace)
     plt.close("all")
@@ -107,14 +110,14 @@ def test_the_live_chapter_runs_without_its_data(tmp_path, monkeypatch, capsys):
 
 
 def test_the_live_chapter_shows_a_real_run():
-    text = shown("10_split_cifar100")
+    text = shown("11_split_cifar100")
     assert "not found" not in text
     assert len(re.findall(r"Task \d: (?:[a-z_]+, ){4}[a-z_]+\n", text)) >= 2
 
 
 def test_the_gpu_chapter_counts_the_benchmark_s_network():
     namespace = {}
-    for cell in code("11_on_a_gpu"):
+    for cell in code("12_on_a_gpu"):
         if cell.startswith(("import", "def slim_resnet")):
             exec(cell, namespace)
     plain, ours = namespace["slim_resnet"](), slim_resnet18((32, 32, 3), 100)
@@ -126,4 +129,4 @@ def test_the_results_chapter_shows_the_shipped_records(method):
     with files("ocar_repro").joinpath("recorded.csv").open() as file:
         acc = pd.read_csv(file).query("benchmark == 'cifar100' and method == @method")["acc"]
     entry = f"{acc.mean():.1f}±{acc.std():.1f} ({len(acc)})"
-    assert entry in shown("12_results"), "run make outputs on nbs/1_book/12_results.ipynb"
+    assert entry in shown("13_results"), "run make outputs on nbs/1_book/13_results.ipynb"

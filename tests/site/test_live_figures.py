@@ -13,6 +13,7 @@ from torch.distributions import Normal, kl_divergence
 from torch.testing import assert_close
 
 from ocar_repro import Classifier, Memory, Ocar, Replay, Setup, Views
+from ocar_repro._cpu.bands import Symmetric
 from ocar_repro._curvature.kronecker import shifted_inverse
 
 LIVE, CPU = Path(__file__).parents[2] / "nbs/live", torch.device("cpu")
@@ -50,7 +51,8 @@ def test_the_damped_step_is_the_package_s_and_every_road_ends_at_the_minimum(dam
     body = "return [M.OLD, M.NEW, M.dampedStep([0.2, -0.1], tau), M.road(tau).at(-1)]"
     old, new, step, end = node(body, tau=damping)
     theta, goal = torch.tensor([0.2, -0.1]), torch.tensor([1.0, -1.0])
-    (inverse,) = shifted_inverse(((new + 5 * old) / 2)[None], torch.tensor([damping]))
+    fisher = Symmetric.of(((new + 5 * old) / 2)[None])
+    (inverse,) = shifted_inverse(fisher, torch.tensor([damping])).dense()
     assert_close(step, -inverse @ (new @ (theta - goal) + old @ theta) / 2)
     assert_close(end, torch.linalg.solve(new + old, new @ goal), atol=0.01, rtol=0)
 

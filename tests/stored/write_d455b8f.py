@@ -10,11 +10,11 @@ from pathlib import Path
 
 import torch
 import torch.nn.functional as F
+from stored.write_34afe33 import network, samples
 from torch import nn
 
 from ocar_repro import KFAC, Ocar, OnlineLearner, Replay, run
 from ocar_repro.cli import main
-from stored.write_34afe33 import network, samples
 
 
 def own(setup, *, lr=0.05):

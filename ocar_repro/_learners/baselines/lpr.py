@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ..._cpu.bands import Symmetric
 from ..._curvature.factors import Layer, as_matrix, gram, input_rows, patches
 from ..._curvature.kronecker import shifted_inverse
 from ..._curvature.tracing import is_supported
@@ -63,7 +64,7 @@ def _second_moments(layer: Layer | Norm, x: Tensor) -> tuple[Tensor, int]:
             return shifted_gram(x), view.shape[:axes].numel()
     rows = input_rows(layer, x)
     rows = rows if layer.bias is None else F.pad(rows, (0, 1), value=1.0)
-    return gram(rows, _LARGEST_FACTOR), rows.shape[1]
+    return gram(rows, _LARGEST_FACTOR).dense(), rows.shape[1]
 
 
 def _is_covered(module: nn.Module) -> bool:
@@ -119,7 +120,8 @@ class Lpr(Factorising):
             hook.remove()
         for name, layer in self.layers.items():
             if (total := sums.get(layer)) is not None:
-                inverse = shifted_inverse(total, total.new_ones(len(total)), self.failures)
+                ones = total.new_ones(len(total))
+                inverse = shifted_inverse(Symmetric.of(total), ones, self.failures).dense()
                 self.inverses.setdefault(name, inverse).copy_(inverse)  # a graph knows its address
 
     def precondition(self) -> None:

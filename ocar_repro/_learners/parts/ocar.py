@@ -14,6 +14,7 @@ from ..._gpu.host import on_host
 from ..base import Part
 from ..losses import Step
 from ..setup import Setup
+from ...optim import OCARPreconditioner, weight_of_replay
 
 # %% ../../../nbs/2_methods/06_ocar.ipynb #466322ab
 _EAGER_BATCHES = 10
@@ -36,11 +37,6 @@ class Renewals:
         return gap
 
 
-@dataclass
-class _Counters(Renewals):
-    steps: int = 0
-
-
 class Factorising(Part):
     "A preconditioner that counts its failed factorisations on the device, so that no pass waits."
 
@@ -58,11 +54,16 @@ class Factorising(Part):
         self.failures.zero_()
         return count
 
+# %% ../../../nbs/2_methods/06_ocar.ipynb #7e944b53
+# What `Ocar` took for these two up to release d455b8f, whose states do not say.
+_EARLIER_DEFAULTS = {"classes_per_task": 5.0, "refresh_every": 5}
+
 
 class Ocar(Factorising):
     """The preconditioner of Online Curvature-Aware Replay (Urettini and Carta, 2025), for `Replay`.
 
     The paper sets `damping` to the learning rate. The other arguments are settings of `ocar`.
+    By default `classes_per_task` is `setup.classes_per_task`, and `refresh_every` is 1.
     """
 
     def __init__(
@@ -71,43 +72,45 @@ class Ocar(Factorising):
         damping: float,
         damping_growth: float = 3.67e-8,
         ema: float = 0.1385,
-        classes_per_task: float = 5.0,
+        classes_per_task: float | None = None,
         fisher: str = "probe",
-        refresh_every: int = 5,
+        refresh_every: int | None = None,
     ) -> None:
         super().__init__(setup)
         self.kfac = self.new_kfac(setup, damping, fisher)
-        self.damping, self.damping_growth, self.ema = damping, damping_growth, ema
+        self.preconditioner = OCARPreconditioner(self.kfac, damping_growth)
+        self.ema = ema
         self.classes_per_task, self.refresh_every = classes_per_task, refresh_every
-        self.count = _Counters()
+        # These are saved, so that a learner goes on as it began.
+        self.defaults = {"classes_per_task": setup.classes_per_task, "refresh_every": 1}
+        self.count = Renewals()
 
     def observe(self, step: Step, first_pass: bool) -> None:
         classes = step.classes
-        if not (first_pass and on_host(lambda: self._renews(classes))):
+        if not (first_pass and on_host(lambda: self._refreshes(classes))):
             return
-        weights = torch.ones(len(step.labels), device=step.logits.device)
-        weights[step.new :].fill_(max(1.0, classes / self.classes_per_task))
+        per_task = self.classes_per_task or self.defaults["classes_per_task"]
         # Stored logits train the whole head, so all of it needs a curvature.
         logits = step.logits if step.stored_logits is None else step.all_logits
-        self.kfac.update(logits, weights, class_axis=1)
+        self.preconditioner.update(logits, step.new, weight_of_replay(classes, per_task), 1)
 
-    def _renews(self, classes: int) -> bool:
-        "Count a batch. If it renews the curvature, set the damping and the rate for that."
-        if gap := self.count.gap(classes, self.refresh_every):
-            self.kfac.damping = self.damping + self.damping_growth * self.count.steps
+    def _refreshes(self, classes: int) -> bool:
+        "Count a batch. If it refreshes the curvature, set the rate of averaging for that."
+        every = self.refresh_every or int(self.defaults["refresh_every"])
+        if gap := self.count.gap(classes, every):
             self.kfac.ema = 1 - (1 - self.ema) ** gap or self.ema
         return bool(gap)
 
     def precondition(self) -> None:
-        self.kfac.precondition()
-        on_host(self._count_step)
-
-    def _count_step(self) -> None:
-        self.count.steps += 1
+        self.preconditioner.precondition()
 
     def state_dict(self) -> dict[str, Any]:
-        return {"kfac": self.kfac.state_dict(), "counters": dict(vars(self.count))}
+        counters = vars(self.count) | {"steps": self.preconditioner.steps}
+        return {"kfac": self.kfac.state_dict(), "counters": counters, "defaults": self.defaults}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.kfac.load_state_dict(state["kfac"])
-        self.count = _Counters(**state["counters"])
+        counters = dict(state["counters"])
+        self.preconditioner.steps = counters.pop("steps")
+        self.count = Renewals(**counters)
+        self.defaults = dict(state.get("defaults", _EARLIER_DEFAULTS))
