@@ -73,13 +73,19 @@ quarto: .venv/installed-dev
 lab: .venv/installed-dev
 	$(BIN)/jupyter lab nbs
 
+# Given an interpreter, and what to do if it is too old.
+require_python = @$(1) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("$(1) is Python %d.%d, and 3.11 or later is needed: $(2)" % sys.version_info[:2])'
+
 $(BIN)/python:
+	$(call require_python,$(PYTHON),add PYTHON=python3.11 to the command)
 	$(PYTHON) -m venv .venv
 
 .venv/installed: settings.ini setup.py | $(BIN)/python
+	$(call require_python,$(BIN)/python,delete .venv)
 	$(INSTALL) -e .
 	touch $@
 
 .venv/installed-dev: settings.ini setup.py | $(BIN)/python
+	$(call require_python,$(BIN)/python,delete .venv)
 	$(INSTALL) -e '.[dev]'
 	touch $@ .venv/installed

@@ -6,6 +6,7 @@ from importlib import import_module as _import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from ._build.device import choose_device as choose_device
     from ._curvature.kfac import KFAC as KFAC
     from ._gpu.host import on_host as on_host
     from ._learners.base import Learner as Learner, Part as Part, Predictor as Predictor
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
 
 # Loaded on first use, so that importing KFAC does not bring in the experiments.
 _NAMES = {
+    "._build.device": "choose_device",
     "._curvature.kfac": "KFAC",
     "._gpu.host": "on_host",
     "._learners.base": "Learner Part Predictor",

@@ -11,7 +11,13 @@ import torch
 from torch import Tensor, nn
 
 from ._curvature.kfac import KFAC
-from ._curvature.optimizer import ModelSGD, count_classes, require_new, require_number
+from ocar_repro._curvature.optimizer import (
+    ModelSGD,
+    count_classes,
+    require_mask,
+    require_new,
+    require_number,
+)
 from ._curvature.outputs import logits_in
 from ._gpu.host import on_host
 
@@ -43,7 +49,8 @@ class OCARPreconditioner:
         class_axis: int | None,
         mask: Tensor | None = None,
     ) -> None:
-        weights = torch.ones(len(logits), device=logits.device)
+        dtype = torch.promote_types(logits.dtype, torch.float32)
+        weights = torch.ones(len(logits), dtype=dtype, device=logits.device)
         weights[new:].fill_(replay_weight)
         if mask is not None:
             weights = mask.to(weights) * weights.view(-1, *[1] * (mask.ndim - 1))
@@ -133,7 +140,7 @@ class OCAROptimizer(ModelSGD):
         """
         self.follow_model()
         logits = logits_in(logits, class_axis)
-        new = require_new(new, len(logits))
+        new, mask = require_new(new, len(logits)), require_mask(mask, len(logits))
         weight = self._replay_weight(logits, classes, replay_weight) if new < len(logits) else 1.0
         # A classifier's head may have a single column so far, which KFAC would refuse.
         is_declared = class_axis is not None or (self.classes_per_task and logits.ndim == 2)

@@ -7,7 +7,8 @@ import torch
 from hypothesis import settings
 from PIL import Image
 
-from ocar_repro._data import cifar100, clear, mnist, tinyimagenet
+from ocar_repro import choose_device
+from ocar_repro._data import cifar10, cifar100, clear, mnist, tinyimagenet
 from ocar_repro._learners.methods import ranpac
 from ocar_repro._run.machine import computing
 
@@ -17,7 +18,7 @@ settings.load_profile("seeded")
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+    if item.get_closest_marker("gpu") and choose_device().type != "cuda":
         pytest.skip("no CUDA device")
     if item.get_closest_marker("real_data") and not os.environ.get("OCAR_DATA"):
         pytest.skip("OCAR_DATA is not set")
@@ -29,7 +30,7 @@ def isolated(request, tmp_path, monkeypatch):
     monkeypatch.delenv("OCAR_KERNELS", raising=False)
     if "[ranpac" in request.node.name:  # one case of a test for every method; its solve is cubic
         monkeypatch.setitem(ranpac.__kwdefaults__, "projections", 128)
-    for module in (cifar100, clear, mnist, tinyimagenet):  # no test may reach a real site
+    for module in (cifar10, cifar100, clear, mnist, tinyimagenet):  # no test may reach a real site
         monkeypatch.setattr(module.SOURCE, "archives", {(tmp_path / "absent.zip").as_uri(): ""})
     if not request.node.get_closest_marker("real_data"):
         monkeypatch.delenv("OCAR_DATA", raising=False)

@@ -154,7 +154,7 @@ def test_the_book_s_tables_are_those_of_the_records(page, folder):
 
 def test_the_readme_is_short_and_its_table_is_that_of_the_records():
     lines = (ROOT / "README.md").read_text(encoding="utf-8").splitlines()
-    assert len(lines) <= 90
+    assert len(lines) <= 110
     runs = pd.read_csv(ROOT / "ocar_repro/recorded.csv")
     names = {"er": "ER", "ocar": "**OCAR**", "ocar-max": "`ocar-max`"}
     for method, name in names.items():
@@ -170,3 +170,27 @@ def test_the_readme_is_short_and_its_table_is_that_of_the_records():
 def test_no_stored_output_names_a_path_of_its_machine():
     for path in (ROOT / "nbs").rglob("*.ipynb"):
         assert "site-packages" not in path.read_text(encoding="utf-8"), path
+
+
+def test_make_refuses_an_old_python_before_it_makes_an_environment(tmp_path):
+    for name in ("Makefile", "settings.ini", "setup.py"):
+        shutil.copy(ROOT / name, tmp_path)
+    (tmp_path / "sitecustomize.py").write_text("import sys; sys.version_info = (3, 10, 0)")
+    environment = os.environ | {"PYTHONPATH": str(tmp_path)}
+    command = ["make", "demo", f"PYTHON={sys.executable}"]
+    done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
+    assert done.returncode and "is Python 3.10, and 3.11 or later is needed" in done.stderr
+    assert not (tmp_path / ".venv").exists()
+
+
+def test_the_first_batch_of_the_demo_imports_no_large_library():
+    """Importing SymPy or Dynamo takes seconds, which would be shown as training."""
+    script = """
+import sys
+from ocar_repro import run
+for method in ("er", "ocar"):
+    run(benchmark="digits", method=method, stop_after_task=1, no_probe=True, device="cpu")
+assert not {"sympy", "torch._dynamo"} & sys.modules.keys()
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr

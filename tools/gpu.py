@@ -23,6 +23,7 @@ from xml.etree import ElementTree
 import torch
 
 from ocar_repro._build.config import Config, configure
+from ocar_repro._build.device import choose_device
 from ocar_repro._commands import explain
 from ocar_repro._files import save_json
 from ocar_repro._gpu.fleet import DeviceFailure
@@ -33,8 +34,7 @@ from ocar_repro._run.runner import Request, run_together
 ROOT = Path(__file__).parents[1]
 FLEET, SEEDS, SECONDS_TO_SAVE = 8, range(5), 10
 VARIANTS: dict[str, dict[str, Any]] = {
-    "ocar-exact": {"method": "ocar", "settings": {"fisher": "exact", "refresh_every": 1}},
-    "ocar-every-batch": {"method": "ocar", "settings": {"refresh_every": 1}},
+    "ocar-exact": {"method": "ocar", "settings": {"fisher": "exact"}},
     "er-tinyimagenet": {"benchmark": "tinyimagenet", "method": "er"},
     "ocar-tinyimagenet": {"benchmark": "tinyimagenet", "method": "ocar"},
     "ocar-max-wide": {"benchmark": "cifar100-wide", "method": "ocar-max"},
@@ -48,7 +48,7 @@ def priorities() -> Iterator[list[Row]]:
     yield from ([(name, 0)] for name in ("ocar", "er"))
     yield [(name, seed) for seed in SEEDS[1:] for name in ("ocar", "er")]
     questions = [
-        [("ocar-every-batch", seed) for seed in SEEDS[:3]],
+        [("ocar-ace", seed) for seed in SEEDS],
         [*(("er-mkd", seed) for seed in SEEDS[:3]), ("mose", 0)],
         [("er-tinyimagenet", 0), ("ocar-tinyimagenet", 0)],
         [("ocar-max-wide", 0)],
@@ -193,7 +193,7 @@ def main() -> int:
     parser.add_argument("--fleet", type=int, choices=range(1, 33), default=FLEET, metavar="N")
     options = parser.parse_args()
     seconds = 60 * options.minutes
-    if not torch.cuda.is_available():
+    if choose_device().type != "cuda":
         sys.exit("make gpu needs a CUDA device, and PyTorch finds none")
     started, device = time.monotonic(), torch.device("cuda")
     results, runs = ROOT / "results/gpu", ROOT / "runs/gpu"

@@ -5,17 +5,34 @@ __all__ = ['choose_device', 'devices_like', 'memory_of']
 
 # %% ../../nbs/9_source/08_build/09_device.ipynb #21fd10a7
 import os
+import sys
 
 import torch
 
 # %% ../../nbs/9_source/08_build/09_device.ipynb #b4ed1e31
-def choose_device(name: str | torch.device | None) -> torch.device:
-    "The named device, if it works; by default CUDA where present."
+def _run_a_kernel(device: torch.device) -> None:
+    (torch.ones(1, device=device) + 1).cpu()
+
+
+def _default_device() -> torch.device:
+    if not torch.cuda.is_available():
+        return torch.device("cpu")
+    try:
+        _run_a_kernel(torch.device("cuda"))
+    except RuntimeError as error:
+        reason = str(error).partition("\n")[0]
+        print(f"Using the CPU, as PyTorch cannot run on this GPU ({reason})", file=sys.stderr)
+        return torch.device("cpu")
+    return torch.device("cuda")
+
+
+def choose_device(name: str | torch.device | None = None) -> torch.device:
+    "The named device, if it works. By default CUDA if PyTorch can run on it, and else the CPU."
     if name is None:
-        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        return _default_device()
     try:
         device = torch.device(str(name).lower())
-        torch.zeros(1, device=device).cpu()
+        _run_a_kernel(device)
     except Exception as error:  # each backend fails in its own way
         present = ", ".join(["cpu", *(f"cuda:{i}" for i in range(torch.cuda.device_count()))])
         raise ValueError(f"the device '{name}' is not available. Found: {present}") from error

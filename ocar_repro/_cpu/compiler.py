@@ -26,6 +26,8 @@ THREADED = sys.platform == "linux"  # where the compiler's OpenMP is PyTorch's t
 
 def compile_c(source: str) -> ctypes.CDLL | None:
     "`source` as a library, or None where there is no working C compiler."
+    if sys.platform in ("win32", "cygwin"):  # GCC misaligns AVX registers there: its bug 54412
+        return None
 
     def cc(text: str, *options: str) -> bytes:
         command = [*shlex.split(os.environ.get("CC", "cc")), *options, *_FLAGS]

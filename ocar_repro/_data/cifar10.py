@@ -8,23 +8,39 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
-from .cifar100 import from_folders, in_our_order, unpickle
+from .cifar100 import from_folders, in_our_order, read_split, unpickle
 from .datasets import Dataset
 from .downloads import Source
 
 # %% ../../nbs/9_source/07_data/06_cifar10.ipynb #b8fbff34
+_HUB = (
+    "https://huggingface.co/datasets/uoft-cs/cifar10/resolve/"
+    "0b2714987fa478483af9968de7c934580d0bb9a2/plain_text"
+)
+_CLASSES = "airplane automobile bird cat deer dog frog horse ship truck".split()
 SOURCE = Source(
     "CIFAR-10",
-    folders=("cifar-10-batches-py", "cifar10", "cifar-10"),
-    markers=("data_batch_1", "train/airplane"),
+    folders=("cifar-10-batches-py", "cifar10", "cifar-10", "cifar10-parquet", "cifar10/plain_text"),
+    markers=("data_batch_1", "train/airplane", "train*.parquet"),
     archives={
+        f"{_HUB}/train-00000-of-00001.parquet": (
+            "8428b53a88a11ac374111006708df51469e315a22ac6d66470afd9c78d2ae883"
+        ),
+        f"{_HUB}/test-00000-of-00001.parquet": (
+            "841389e6f2d64f28bf17310e430aebac20ec3ba611a3c5e231dc93c645ce84de"
+        ),
         "https://www.cs.toronto.edu/~kriz/cifar-10-python.tar.gz": (
             "c58f30108f718f92721af3b95e74349a"
-        )
+        ),
     },
     inner="cifar-10-batches-py",
-    layout="data_batch_1 to 5, test_batch and batches.meta, or train/<class>/ and test/<class>/",
+    layout=(
+        "data_batch_1 to 5, test_batch and batches.meta. The two Parquet files of uoft-cs/cifar10 "
+        "on Hugging Face also do, and so do folders of train/<class>/ and test/<class>/"
+    ),
+    parquet_folder="cifar10-parquet",
 )
 
 
@@ -37,12 +53,26 @@ def _from_pickles(place: Path) -> tuple[list[Any], list[str]]:
     return splits, sorted(names)
 
 
+def _from_parquet(place: Path) -> tuple[list[Any], list[str]]:
+    splits = []
+    for split in ("train", "test"):
+        if not any(place.glob(f"{split}*.parquet")):
+            raise FileNotFoundError(f"{place} lacks CIFAR-10's {split}*.parquet")
+        images, labels, names = read_split(place, split, "label", len(_CLASSES))
+        order = np.lexsort((names, labels))
+        splits += [torch.from_numpy(images[order]), torch.from_numpy(labels[order])]
+    return splits, list(_CLASSES)
+
+
 def load_cifar10(folder: Path | None = None) -> Dataset:
-    "CIFAR-10, in either layout."
+    "CIFAR-10, in any of its layouts."
     place = SOURCE.locate(folder)
-    is_pickled = (place / "data_batch_1").exists()
-    (x, y, test_x, test_y), classes = (
-        _from_pickles(place) if is_pickled else from_folders(place, SOURCE)
-    )
+    if (place / "data_batch_1").exists():
+        splits, classes = _from_pickles(place)
+    elif (place / "train").is_dir():
+        splits, classes = from_folders(place, SOURCE)
+    else:
+        splits, classes = _from_parquet(place)
+    x, y, test_x, test_y = splits
     subset = SOURCE.shortfall(f"{len(y)} + {len(test_y)} images", "50000 + 10000 images")
     return Dataset(x, y, test_x, test_y, classes, subset=subset)

@@ -91,7 +91,7 @@ def _fetch(url: str, checksum: str, path: Path) -> None:
 # %% ../../nbs/9_source/07_data/04_downloads.ipynb #bfe40a20
 OWN_IMAGES = 'For your own images, pass benchmark="folder" (--benchmark folder)'
 _STANDARD = re.compile(
-    r"(cifar-?100(-python|-parquet)?|mnist|tiny-?imagenet(-200)?|clear(10.*)?)(\.zip|\.tar\.gz)?"
+    r"(cifar-?100?(-python|-batches-py|-parquet)?|mnist|tiny-?imagenet(-200)?|clear(10.*)?)(\.zip|\.tar\.gz)?"
     r"|.*-ubyte\.gz|thumbs\.db|desktop\.ini|lost\+found",
     re.I,
 )

@@ -285,11 +285,11 @@ class OnlineLearner:
         return self._trainer.learner.predict_on_device(inputs, scores).cpu()
 
     def _apply(self, trainer: Trainer, function: Callable[[Tensor], Tensor], x: Any) -> Tensor:
-        inputs = upload(self._read(x), self._device)
+        inputs = self._read(x)
         if not len(inputs):
             return function(trainer.encoded(self._example(trainer)))[:0]
         parts = in_parts(inputs, torch.arange(len(inputs))) if len(inputs) > 1 else [inputs]
-        return torch.cat([function(trainer.admitted(part)) for part in parts])
+        return torch.cat([function(trainer.admitted(upload(part, self._device))) for part in parts])
 
     @contextmanager
     def _predicting(self) -> Iterator[Trainer]:

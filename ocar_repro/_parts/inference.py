@@ -19,6 +19,7 @@ from .networks import ConvNorm, SlimResNet
 
 # %% ../../nbs/9_source/05_parts/06_inference.ipynb #9964f3ff
 _CHUNK = 128  # images at a time on a CPU, which wants them in its cache
+_VALUES_ON_A_GPU = 1 << 24  # in a chunk: 111 RGB images of 224 × 224
 
 
 def _fold(unit: ConvNorm) -> tuple[Tensor, Tensor]:
@@ -89,13 +90,18 @@ def extract_features(
         with evaluating(network):
             features: Tensor = network(view(images))
         return features
-    chunk = _CHUNK if images.is_cpu else 1024
+    chunk = _CHUNK if images.is_cpu else _chunk_on_a_gpu(view(images[:1]))
     if not isinstance(network, SlimResNet):
         with evaluating(network):
             return _in_chunks(network, images.split(chunk), view, half)
     if backend(network, images) == "winograd" and not half:
         return _features_in_lanes(network, images, view)
     return _in_chunks(_rebuild(network, _torch_layer), images.split(chunk), view, half)
+
+
+def _chunk_on_a_gpu(sample: Tensor) -> int:
+    "How many inputs like `sample`, which has been resized, go through the network at once."
+    return max(1, min(1024, _VALUES_ON_A_GPU // max(1, sample.numel())))
 
 
 def _in_chunks(

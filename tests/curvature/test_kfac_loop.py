@@ -7,6 +7,7 @@ import pickle
 import weakref
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -15,7 +16,7 @@ from torch import nn
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
-from ocar_repro import KFAC
+from ocar_repro import KFAC, OCAROptimizer
 
 
 @pytest.fixture
@@ -189,6 +190,58 @@ def test_restored_state_continues_exactly(model, x, how):
         )
     for shift in range(3):
         assert_close(step(twin, x + shift, restored), step(model, x + shift, kfac), rtol=0, atol=0)
+
+
+def test_options_that_are_numpy_s_numbers_load_with_weights_only(model, x):
+    kfac = KFAC(model, np.float32(0.5), np.str_("probe"), max_factor_size=np.int64(9))
+    kfac.ema, kfac.check_finite = torch.tensor(0.25), np.bool_(True)
+    step(model, x, kfac)
+    torch.save(kfac.state_dict(), file := io.BytesIO())
+    (restored := KFAC(model)).load_state_dict(torch.load(io.BytesIO(file.getvalue())))
+    assert (restored.damping, restored.ema, restored.max_factor_size) == (0.5, 0.25, 9)
+
+
+@pytest.mark.parametrize("holder", ["root", "child", "optimiser"])
+@pytest.mark.parametrize("how", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
+def test_a_model_that_holds_its_own_kfac_is_copied_with_it(model, x, how, holder):
+    def kfac_of(model):
+        held = (model[1] if holder == "child" else model).held
+        return held.kfac if holder == "optimiser" else held
+
+    held = OCAROptimizer(model) if holder == "optimiser" else KFAC(model)
+    (model[1] if holder == "child" else model).held = held
+    step(model, x, kfac_of(model))
+    twin = how(model)
+    assert kfac_of(twin) is not kfac_of(model)
+    assert_close(step(twin, 2 * x, kfac_of(twin)), step(model, 2 * x, kfac_of(model)))
+    assert hooks(twin) == hooks(model)
+
+
+def test_micro_batches_that_skip_layers_give_the_step_of_one_batch(float64):
+    heads = nn.ModuleList(nn.Linear(4, 3) for _ in range(3))
+    model, x = nn.ModuleDict({"trunk": mlp(3, 4), "heads": heads}), torch.randn(12, 3)
+    parts = [(0, x[:2]), (1, x[2:7]), (0, x[7:8]), (2, x[8:])]
+    whole, accumulated = KFAC(model, fisher="exact"), KFAC(model, fisher="exact")
+    outputs = [heads[task](model.trunk(rows)) for task, rows in parts]
+    whole.update(outputs)
+    for logits in outputs:
+        accumulated.update(logits)
+    assert_close(accumulated.factors(), whole.factors())
+
+
+def test_blocks_that_were_compiled_before_the_kfac_are_refused_until_recompiled(x):
+    blocks = [Net(lambda m, x: m.layer(x).tanh(), layer=nn.Linear(3, 3)) for _ in range(2)]
+    model = nn.Sequential(*blocks, nn.Linear(3, 3))
+    expected = step(copy.deepcopy(model), x)
+    torch.compiler.reset()
+    for block in blocks:
+        block.compile(backend="aot_eager")
+    raw_step(model, x)
+    kfac = KFAC(model, fisher="exact")
+    with pytest.raises(ValueError, match=r"torch\.compile hides layer '0\.layer'"):
+        step(model, x, kfac)
+    torch.compiler.reset()
+    assert_close(step(model, x, kfac), expected)
 
 
 def test_state_is_a_snapshot(model, x):

@@ -13,7 +13,7 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from ocar_repro import KFAC, OnlineLearner, run
+from ocar_repro import KFAC, OCAROptimizer, OnlineLearner, run
 from ocar_repro._build.assembly import build_learner
 from ocar_repro._build.config import configure
 from ocar_repro._gpu import precision
@@ -216,3 +216,59 @@ def test_a_broken_device_stops_the_fleet_unsaved_and_blames_no_run(monkeypatch):
     with pytest.raises(DeviceFailure, match=r"illegal memory access was encountered\)"):
         next(take_turns([(CUDA, steps(fails)) for fails in (False, True, False)]))
     assert not saved
+
+
+def test_a_table_with_outliers_scores_as_on_the_cpu():
+    generator, y = torch.Generator().manual_seed(0), torch.arange(400) % 4
+    x = torch.randn(400, 4, generator=generator) + 4 * torch.eye(4)[y]
+    x[::40, 0] = 1e7  # beyond float16
+    options = {"data": (x, y), "method": "ocar-max", "quiet": True, "no_probe": True}
+    on_cpu, on_card = (run(**options, eval="tasks", device=device) for device in ("cpu", "cuda"))
+    assert on_card["engine"]["evaluation_precision"] == "as in training"
+    assert on_card["acc"] == pytest.approx(on_cpu["acc"], abs=3) and on_cpu["acc"] > 85
+
+
+@pytest.mark.parametrize(
+    ("side", "dtype", "half"),
+    [(32, torch.uint8, True), (32, torch.float32, False), (8, torch.uint8, False)],
+)
+def test_half_precision_is_for_8_bit_images_on_our_resnets(side, dtype, half):
+    learner = build_learner(configure("tensors", "er"), (side, side, 3), 4, CUDA, dtype=dtype)
+    assert learner.setup.engine.half == half
+
+
+def test_predictions_are_uploaded_and_made_in_chunks_sized_after_resizing():
+    network = nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(3, 4)).cuda()
+    learner, largest = OnlineLearner(network, "er", input_size=128), {}
+    learner.observe(*pictures(10))
+
+    def look(_, tensors):
+        for tensor in (t for t in tensors if t.is_cuda and t.ndim == 4):
+            largest[tensor.dtype] = max(largest.get(tensor.dtype, 0), len(tensor))
+
+    with Watching(look):
+        learner.predict(pictures(4200)[0])
+    assert largest == {torch.uint8: 4096, torch.float32: 2**24 // (3 * 128 * 128)}
+
+
+def test_the_optimiser_and_its_readings_agree_with_the_cpu_and_move_there():
+    def learn(model, optimizer):
+        logits = model(x.to(model[0].weight))
+        optimizer.update(logits, new=4)
+        optimizer.zero_grad()
+        F.cross_entropy(logits, torch.arange(8, device=logits.device) % 4).backward()
+        optimizer.step()
+        v = dict(model.named_parameters())
+        return [*v.values(), optimizer.kfac.quadratic(v), optimizer.kfac.logdet()]
+
+    x, on_cpu = torch.randn(8, 300), nn.Sequential(nn.Linear(300, 4))
+    learn(on_cpu, first := OCAROptimizer(on_cpu, 0.1, 2))
+    on_card = copy.deepcopy(on_cpu).cuda()
+    (second := OCAROptimizer(on_card)).load_state_dict(first.state_dict())
+    options = {"check_device": False, "rtol": 1e-3, "atol": 1e-4}
+    v = dict(on_cpu.named_parameters())
+    solved = second.kfac.solve({name: p.cuda() for name, p in v.items()})
+    assert_close(solved, first.kfac.solve(v), **options)
+    assert_close(learn(on_card, second), learn(on_cpu, first), **options)
+    first.load_state_dict(second.state_dict())
+    assert_close(learn(on_cpu, first), learn(on_card, second), **options)

@@ -6,9 +6,10 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from ocar_repro import run
+from ocar_repro import choose_device, run
 from ocar_repro._build.assembly import build_learner
 from ocar_repro._build.config import configure
+from ocar_repro._cpu.compiler import compile_c
 from ocar_repro._learners.methods import METHODS
 from ocar_repro._parts.engine import Engine
 from ocar_repro._run import bench
@@ -19,6 +20,8 @@ from ocar_repro._run.runner import load_data
 def tensors_in(state):
     if isinstance(state, dict):
         return [t for key, value in state.items() if key != "random" for t in tensors_in(value)]
+    if isinstance(state, list):
+        return [t for value in state for t in tensors_in(value)]
     return [state] if isinstance(state, torch.Tensor) else []
 
 
@@ -94,6 +97,25 @@ def test_half_precision_rounds_the_features_and_returns_float32():
     assert half.dtype == torch.float32 and 0 < (half - full).norm() < 0.01 * full.norm()
 
 
+def test_a_card_without_kernels_gives_way_to_the_cpu_in_one_line(monkeypatch, capsys):
+    def ones(*sizes, device):
+        raise RuntimeError("CUDA error: no kernel image is available\nCUDA kernel errors might")
+
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch, "ones", ones)
+    assert choose_device().type == "cpu"
+    (line,) = capsys.readouterr().err.splitlines()
+    assert "Using the CPU" in line and "no kernel image" in line
+    with pytest.raises(ValueError, match="'cuda' is not available"):
+        choose_device("cuda")
+
+
+def test_no_kernel_is_compiled_on_windows(monkeypatch):
+    monkeypatch.setattr("sys.platform", "win32")
+    monkeypatch.setattr("subprocess.run", lambda *_, **__: pytest.fail("a compiler was started"))
+    assert compile_c("int one(void) { return 1; }") is None
+
+
 def test_failed_factorisations_reach_the_record(monkeypatch):
     def failing(matrix):
         return matrix, torch.ones(len(matrix), dtype=torch.int32)
@@ -101,7 +123,6 @@ def test_failed_factorisations_reach_the_record(monkeypatch):
     options = {"benchmark": "digits", "stop_after_task": 1, "no_probe": True, "quiet": True}
     options |= {"set": {"refresh_every": 1, "lr": 1e-3}, "device": "cpu", "eval": "tasks"}
     assert run(**options)["engine"]["failed_factorisations"] == 0
-    monkeypatch.setattr(torch.linalg, "cholesky", lambda _: torch.linalg.inv(torch.zeros(1, 1)))
     monkeypatch.setattr(torch.linalg, "cholesky_ex", failing)
     count = run(**options)["engine"]["failed_factorisations"]
     assert count >= 20 * 6 and count % 6 == 0  # two factors for each of three layers, each batch

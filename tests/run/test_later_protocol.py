@@ -1,18 +1,25 @@
 """What later papers use: a wide network, a plain reservoir, CIFAR-10, and the cost of a learner."""
 
+import io
 import pickle
+from dataclasses import replace
+from urllib.parse import urlsplit
 
 import numpy as np
+import pyarrow as pa
 import pytest
 import torch
+from PIL import Image
+from pyarrow import parquet
 from torchvision import datasets, models
 
 from ocar_repro import OnlineLearner, Replay, run
 from ocar_repro._build.assembly import build_learner
 from ocar_repro._build.config import configure
-from ocar_repro._data.cifar10 import load_cifar10
+from ocar_repro._data.cifar10 import SOURCE, load_cifar10
 from ocar_repro._parts.memory import Memory
 
+ARCHIVES = dict(SOURCE.archives)  # before the tests take them away
 CPU = torch.device("cpu")
 QUICK = {"quiet": True, "no_probe": True, "eval": "tasks", "stop_after_task": 1}
 pytestmark = pytest.mark.filterwarnings("ignore:.*not CIFAR-10's")
@@ -41,6 +48,27 @@ def test_cifar10_is_read_as_torchvision_reads_it(cifar10, monkeypatch):
         order = np.argsort(theirs.targets, kind="stable")
         assert (getattr(ours, f"{split}_images").numpy() == theirs.data[order]).all()
         assert getattr(ours, f"{split}_labels").tolist() == sorted(theirs.targets)
+
+
+def test_cifar10_comes_from_hugging_face_first_and_is_read_as_the_pickles_are(cifar10, monkeypatch):
+    expected, hub, urls = load_cifar10(cifar10), cifar10 / "hub", {}
+    hub.mkdir()
+    for split in ("train", "test"):
+        cells, labels = [], getattr(expected, f"{split}_labels")
+        order = labels.argsort(descending=True, stable=True)
+        for image in getattr(expected, f"{split}_images")[order].numpy():
+            Image.fromarray(image).save(file := io.BytesIO(), "png")
+            cells.append({"bytes": file.getvalue(), "path": None})
+        path = hub / f"{split}-00000-of-00001.parquet"
+        parquet.write_table(pa.table({"img": cells, "label": labels[order].numpy()}), path)
+        urls[path.as_uri()] = ""
+    assert [urlsplit(url).netloc for url in ARCHIVES][:2] == ["huggingface.co"] * 2
+    monkeypatch.setattr(SOURCE, "archives", urls)
+    found = load_cifar10(cifar10 / "downloads")
+    assert (
+        found.describe()["sha256"] == replace(expected, classes=found.classes).describe()["sha256"]
+    )
+    assert found.classes[::9] == ["airplane", "truck"]
 
 
 @pytest.mark.parametrize("reservoir", ["plain", "balanced"])

@@ -8,9 +8,10 @@ import optuna
 import pytest
 import torch
 from stored import write_34afe33 as second
+from stored import write_d455b8f as third
 from stored.write_144b358 import METHODS, STUDY, train
 
-from ocar_repro import OnlineLearner, load_runs
+from ocar_repro import KFAC, OnlineLearner, load_runs
 from ocar_repro._run import bench
 from ocar_repro.cli import main
 
@@ -24,6 +25,57 @@ def stored(tmp_path):
         with zipfile.ZipFile(ROOT / f"tests/stored/{release}.zip") as archive:
             archive.extractall(tmp_path)
     return tmp_path
+
+
+@pytest.fixture
+def released(tmp_path):
+    with zipfile.ZipFile(ROOT / "tests/stored/d455b8f.zip") as archive:
+        archive.extractall(tmp_path)
+    return tmp_path
+
+
+@pytest.mark.parametrize("finished", [True, False])
+@pytest.mark.parametrize("name", third.METHODS)
+def test_a_run_that_began_under_d455b8f_s_defaults_keeps_them(name, finished, released, capsys):
+    out = released / f"run of {name}"
+    if not finished:
+        (out / "result.json").unlink()
+    assert third.train(name, out, 2) == third.train(name, out, 2)
+    expected = torch.load(released / "expected.pt")[out.name]
+    torch.testing.assert_close(third.weights(out), expected, atol=2e-4, rtol=1e-3)
+    assert ("keeps refresh_every=5" in capsys.readouterr().err) == (name != "own")
+    third.train(name, released / "new", 2)
+    weight = "head.weight"
+    assert (third.weights(released / "new")[weight] - expected[weight]).abs().max() > 2e-3
+
+
+def test_a_value_that_the_user_chose_is_not_taken_for_the_earlier_default(released):
+    third.train("ocar", released / "chosen", 1, refresh_every=5)
+    for out, settings in [("chosen", {}), ("run of ocar", {"refresh_every": 1})]:
+        with pytest.raises(FileExistsError, match="refresh_every is 5, not 1"):
+            third.train("ocar", released / out, 2, **settings)
+
+
+def test_a_sweep_and_a_study_of_d455b8f_keep_its_defaults(released, capsys):
+    assert main([*third.SWEEP, "--stop-after-task", "1", "--out", str(released / "sweep")]) == 0
+    assert "1 runs, 1 finished" in capsys.readouterr().out
+    assert main([*third.STUDY, "--trials", "2", "--out", str(released / "study")]) == 0
+    assert capsys.readouterr().out.startswith("trial 2:")
+
+
+@pytest.mark.parametrize("name", third.LEARNERS)
+def test_a_saved_learner_predicts_and_goes_on_as_d455b8f_would_have(name, released):
+    learner = OnlineLearner.load(released / f"{name} learner.pt", third.network())
+    expected = torch.load(released / "expected.pt")[name]
+    torch.testing.assert_close(third.answers(learner, name), expected, atol=2e-3, rtol=0)
+
+
+def test_explicit_inverses_of_a_wide_layer_give_d455b8f_s_steps(released):
+    kfac = KFAC(model := third.wide_layer())
+    kfac.load_state_dict(torch.load(released / "kfac.pt"))
+    steps = [third.step(kfac, model, 1, False), third.step(kfac, model, 2, True)]
+    expected = torch.load(released / "expected.pt")["kfac"]
+    torch.testing.assert_close(steps, expected, atol=1e-3, rtol=1e-3)
 
 
 @pytest.mark.parametrize("name", second.METHODS)

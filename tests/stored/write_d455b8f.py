@@ -57,12 +57,12 @@ def answers(learner, name):
 
 def wide_layer():
     torch.manual_seed(0)
-    return nn.Linear(150, 3)
+    return nn.Linear(200, 3)
 
 
 def step(kfac, model, seed, update):
     model.zero_grad()
-    logits = model(torch.randn(6, 150, generator=torch.Generator().manual_seed(seed)))
+    logits = model(torch.randn(6, 200, generator=torch.Generator().manual_seed(seed)))
     if update:
         kfac.update(logits)
     F.cross_entropy(logits, torch.arange(6) % 3).backward()
