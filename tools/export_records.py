@@ -1,14 +1,17 @@
 """Summarise results/runs/cifar100 in the package, so that the book's results need no clone."""
 
 import csv
-import json
 from pathlib import Path
+
+from ocar_repro._report.summary import summarise
 
 FIELDS = ["benchmark", "method", "seed", "eval", "acc", "aaa", "wc_acc", "probed_acc"]
 
 
 def summary(folder: Path) -> list[list[object]]:
-    records = [json.loads(path.read_bytes()) for path in folder.rglob("result.json")]
+    """A method's name is followed by any settings that are not its defaults."""
+    (table,) = summarise(folder)
+    records = [record | {"method": row.label} for row in table.rows for record in row.records]
     rows = [[record[field] for field in FIELDS] for record in records]
     rounded = [[round(v, 4) if isinstance(v, float) else v for v in row] for row in rows]
     return sorted(rounded, key=lambda row: row[:4])

@@ -150,11 +150,14 @@ def import_from(folder: str) -> None:
     sys.path.insert(0, folder)
 
 
-def race(now: ProcessPoolExecutor, then: ProcessPoolExecutor, rounds: int) -> list[dict[str, Any]]:
+def race(
+    now: ProcessPoolExecutor, then: ProcessPoolExecutor, rounds: int, ocar_only: bool
+) -> list[dict[str, Any]]:
     ocar = {"now": (now, "ocar"), "release": (then, "ocar"), "ER": (now, "er")}
     alone = {"now": (now, "kfac"), "release": (then, "kfac"), "curvlinops": (now, "curvlinops")}
     cases = [("Split-CIFAR100", every, 1, ocar) for every in (1, 5)]
-    cases += [(*case, alone) for case in itertools.product(NETWORKS, (1, 5), (1, 2))]
+    if not ocar_only:
+        cases += [(*case, alone) for case in itertools.product(NETWORKS, (1, 5), (1, 2))]
     timings = []
     for (case, every, threads, contenders), index in itertools.product(cases, range(rounds)):
         for name, (process, library) in contenders.items():
@@ -171,6 +174,7 @@ def main() -> None:
     parser.add_argument("commit")
     parser.add_argument("out", type=Path)
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--ocar-only", action="store_true", help="leave out KFAC alone")
     options = parser.parse_args()
     archive = subprocess.check_output(["git", "archive", options.commit, "ocar_repro"], cwd=ROOT)
     with tempfile.TemporaryDirectory() as folder, tarfile.open(fileobj=BytesIO(archive)) as files:
@@ -180,7 +184,7 @@ def main() -> None:
             for path in (str(ROOT), folder)
         )
         with now, then:
-            timings = race(now, then, options.rounds)
+            timings = race(now, then, options.rounds, options.ocar_only)
     record = {"format": 1, "release": options.commit, "versions": machine.versions()}
     record |= {"hardware": machine.hardware(torch.device("cpu")), "timings": timings}
     options.out.write_text(json.dumps(record, indent=1) + "\n")

@@ -2,7 +2,7 @@
 
 The methods take turns, a batch at a time, in three windows of ten batches, one in the middle of
 each third of the task. Between windows the batches are only stored, so the memory has its true
-contents. Ten batches span one renewal of LPR and two of OCAR. Methods whose batches all cost the
+contents. Ten batches span one refresh of LPR. Methods whose batches all cost the
 same take fewer turns.
 
 ER and OCAR are timed again with the kernels on their small steps too. Last, one pass of OCM and of
@@ -22,7 +22,6 @@ from ocar_repro._build.config import configure
 from ocar_repro._build.device import choose_device
 from ocar_repro._data.cifar100 import load_cifar100
 from ocar_repro._learners.methods import IN_THE_PAPER
-from ocar_repro._learners.parts.ocar import Ocar
 from ocar_repro._run import bench, machine
 from ocar_repro._run.experiment import Experiment
 
@@ -46,8 +45,6 @@ def race(device: torch.device) -> list[dict[str, object]]:
     setups = {method: learner.setup for method, learner in learners.items()}
     for learner in learners.values():
         learner.observe(images[batches[0]], labels[batches[0]])  # to warm up
-        if isinstance(curvature := learner.preconditioner, Ocar):
-            curvature.count.since_growth, curvature.count.classes = 1000, 5
     seconds = defaultdict(float)
     for position, rows in enumerate(batches[1 : STARTS[-1] + WINDOW], 1):
         for method, learner in learners.items():

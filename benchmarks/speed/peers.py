@@ -113,9 +113,15 @@ def on_library(
 def contenders(
     classes: int, rounds: int, device: torch.device, graphs: bool
 ) -> dict[str, bench.Contender]:
-    everyone = bench.our_contenders(classes, device, graphs)
-    eager = bench.mid_stream("ocar", classes, device, graphs, refresh_every=1)
-    everyone["OCAR, probe, every batch"] = bench.Contender(eager.observe, turns=1)
+    ours = bench.our_contenders(classes, device, graphs)
+    everyone = {name: ours[name] for name in ("ER", "OCAR", "ER, plain loop")}
+    for name, settings, turns in [
+        ("exact, every batch", {"fisher": "exact"}, 1),
+        ("Monte Carlo, every batch", {}, 1),
+        ("Monte Carlo, every 5th", {"refresh_every": bench.ROUND}, bench.ROUND),
+    ]:
+        plain = bench.mid_stream("ocar", classes, device, kernels=False, **settings)
+        everyone[f"ours, {name}"] = bench.Contender(plain.observe, turns)
     for kind in (Nngeometry, Curvlinops):
         name, peer = kind.__name__.lower(), partial(on_library, kind, classes, device)
         everyone[f"{name}, exact, every batch"] = peer(exact=True, every=1)

@@ -14,10 +14,10 @@ from ocar_repro._run import bench, machine
 
 CPU, ROUNDS = torch.device("cpu"), 3
 PHASES = [
-    (blocks.Block, "precondition", "Applying the inverses"),
-    (kfac, "renewed", "Averaging and inverting"),
+    (blocks.Block, "precondition", "Solving"),
+    (kfac, "refreshed", "Averaging and factorising"),
     (gathering, "_input_sum", "Input factors"),
-    (gathering, "_backward", "The probe's backward pass"),
+    (torch.autograd, "grad", "The probe's backward pass"),
 ]
 
 
@@ -25,9 +25,9 @@ def main(out: Path) -> None:
     spent: dict[str, float] = defaultdict(float)
 
     def clocked(function: Callable[..., Any], name: str) -> Callable[..., Any]:
-        def wrapper(*arguments: Any) -> Any:
+        def wrapper(*arguments: Any, **options: Any) -> Any:
             started = time.perf_counter()
-            result = function(*arguments)
+            result = function(*arguments, **options)
             spent[name] += (time.perf_counter() - started) / bench.ROUND
             return result
 

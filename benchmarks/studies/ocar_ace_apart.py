@@ -8,6 +8,6 @@ from ocar_repro._learners.methods import ocar_ace
 
 
 def ocar_ace_apart(setup: Setup) -> Replay:
-    learner = ocar_ace(setup)
+    learner = ocar_ace(setup, refresh_every=5)
     learner.separate = True
     return learner

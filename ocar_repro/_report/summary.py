@@ -88,7 +88,8 @@ def recorded(benchmark: str) -> list[Row]:
     with (resources.files("ocar_repro") / "recorded.csv").open() as file:
         runs = pd.read_csv(file).query("benchmark == @benchmark")
     records: Any = runs.astype(object).where(runs.notna(), None).to_dict("records")
-    return [Row(r[0]["method"], r[0]["method"], r) for r in grouped(records, lambda r: r["method"])]
+    by_label = {group[0]["method"]: group for group in grouped(records, lambda r: r["method"])}
+    return [Row(label, label.partition(" (")[0], group) for label, group in by_label.items()]
 
 
 @dataclass(frozen=True)

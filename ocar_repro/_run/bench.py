@@ -101,11 +101,12 @@ def our_contenders(
             setup.model.zero_grad()
             F.cross_entropy(setup.model(x)[:, :classes], y).backward()
 
-    exact = learner("ocar", fisher="exact", refresh_every=1)
+    exact = learner("ocar", fisher="exact")
     return {
         "Forward and backward": Contender(bare),
         "ER": Contender(learner("er").observe),
         "OCAR": Contender(learner("ocar").observe),
+        "OCAR, every 5th batch": Contender(learner("ocar", refresh_every=ROUND).observe),
         "OCAR, exact, every batch": Contender(exact.observe, turns=1),
         "ER, plain loop": Contender(plain("er").observe),
         "OCAR, plain loop": Contender(plain("ocar").observe),

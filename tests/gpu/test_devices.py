@@ -67,7 +67,7 @@ def test_cuda_learns_what_the_cpu_does(method):
 def test_cuda_benchmark_runs():
     device = torch.device("cuda")
     table = bench.summarise(bench.race(bench.our_contenders(5, device), 5, 1, device))
-    assert len(table) == 6 and (table["ms a batch"] > 0).all()
+    assert len(table) == 7 and (table["ms a batch"] > 0).all()
 
 
 @pytest.mark.gpu
