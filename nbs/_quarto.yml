@@ -30,17 +30,10 @@ website:
       - {section: "The evidence", contents: "4_evidence/*.ipynb"}
       - section: "The source"
         contents:
-          - {section: "Files", contents: "9_source/01_files/*.ipynb"}
+          - {section: "K-FAC", contents: "9_source/04_curvature/*.ipynb"}
+          - {section: "Networks and their inputs", contents: "9_source/05_nn/*.ipynb"}
+          - {section: "The replay buffer and the head", contents: "9_source/06_methods/*.ipynb"}
+          - {section: "Streams, metrics and the loop", contents: "9_source/07_benchmarks/*.ipynb"}
           - {section: "On a CPU", contents: "9_source/02_cpu/*.ipynb"}
           - {section: "On a GPU", contents: "9_source/03_gpu/*.ipynb"}
-          - {section: "K-FAC", contents: "9_source/04_curvature/*.ipynb"}
-          - {section: "Parts", contents: "9_source/05_parts/*.ipynb"}
-          - {section: "Learners", contents: "9_source/06_learners/*.ipynb"}
-          - {section: "Data", contents: "9_source/07_data/*.ipynb"}
-          - {section: "Building a learner", contents: "9_source/08_build/*.ipynb"}
-          - {section: "The online learner", contents: "9_source/09_online/*.ipynb"}
-          - {section: "Runs", contents: "9_source/10_run/*.ipynb"}
-          - {section: "Sweeps", contents: "9_source/11_sweep/*.ipynb"}
-          - {section: "Reports", contents: "9_source/12_report/*.ipynb"}
-          - {section: "The command line", contents: "9_source/13_cli/*.ipynb"}
       - contributing.ipynb

@@ -9,7 +9,7 @@ from PIL import Image
 
 from ocar_repro import choose_device
 from ocar_repro._data import cifar10, cifar100, clear, mnist, tinyimagenet
-from ocar_repro._learners.methods import ranpac
+from ocar_repro._methods.methods import ranpac
 from ocar_repro._run.machine import computing
 
 matplotlib.use("agg")

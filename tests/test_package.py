@@ -16,7 +16,7 @@ import pandas as pd
 import pytest
 from PIL import Image
 
-from ocar_repro._learners.methods import IN_THE_PAPER
+from ocar_repro._methods.methods import IN_THE_PAPER
 from ocar_repro._report.report import as_markdown, sections
 from ocar_repro._report.summary import summarise
 

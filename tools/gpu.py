@@ -27,7 +27,7 @@ from ocar_repro._build.device import choose_device
 from ocar_repro._commands import explain
 from ocar_repro._files import save_json
 from ocar_repro._gpu.fleet import DeviceFailure
-from ocar_repro._learners.methods import METHODS
+from ocar_repro._methods.methods import METHODS
 from ocar_repro._run import machine
 from ocar_repro._run.runner import Request, run_together
 

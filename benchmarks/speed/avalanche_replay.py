@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils.data import TensorDataset
 from torchvision import transforms
 
-from ocar_repro._parts.networks import slim_resnet18
+from ocar_repro._nn.networks import slim_resnet18
 from ocar_repro._run import bench
 
 AUGMENT = transforms.Compose(

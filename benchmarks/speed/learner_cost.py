@@ -18,7 +18,7 @@ from ocar_repro import OnlineLearner
 from ocar_repro._build.assembly import build_learner
 from ocar_repro._build.config import configure
 from ocar_repro._files import save_json
-from ocar_repro._parts.networks import slim_resnet18
+from ocar_repro._nn.networks import slim_resnet18
 from ocar_repro._run import bench, machine
 
 CPU, SHAPE = torch.device("cpu"), (32, 32, 3)

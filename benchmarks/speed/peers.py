@@ -24,7 +24,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from ocar_repro._build.device import choose_device
-from ocar_repro._learners.losses import Step
+from ocar_repro._methods.losses import Step
 from ocar_repro._run import bench, machine
 
 DAMPING, EMA = 7.03e-4, 0.1385

@@ -20,8 +20,8 @@ import torch
 from PIL import Image
 
 from ocar_repro import run
+from ocar_repro._benchmarks.streams import make_stream
 from ocar_repro._data.folder import load_folder
-from ocar_repro._data.streams import make_stream
 from ocar_repro._data.tensors import load_samples
 from ocar_repro._files import save_json
 from ocar_repro._report.report import write_report

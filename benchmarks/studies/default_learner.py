@@ -24,7 +24,7 @@ from torch import Tensor, nn
 from ocar_repro import OnlineLearner
 from ocar_repro._build.assembly import build_setup
 from ocar_repro._build.config import configure
-from ocar_repro._build.frozen import behead, encoded
+from ocar_repro._build.frozen import encoded, split_encoder
 from ocar_repro._data.cifar100 import load_cifar100
 from ocar_repro._files import cache_folder
 from ocar_repro._run.machine import computing, versions
@@ -78,9 +78,9 @@ def banking77() -> Splits:
 @kept
 def frozen_cifar100() -> Splits:
     config = configure("cifar100", "ranpac", settings={"input_size": 128}, network=RESNET)
-    encoder, _ = behead(build_setup(config, (32, 32, 3), 100, CPU))
+    encoder, _ = split_encoder(build_setup(config, (32, 32, 3), 100, CPU))
     data = encoded(load_cifar100(DATA / "cifar100"), encoder, CPU)
-    return data.train_images, data.train_labels, data.test_images, data.test_labels
+    return data.train_inputs, data.train_labels, data.test_inputs, data.test_labels
 
 
 def shuffled(splits: Splits, seed: int) -> Splits:
@@ -148,7 +148,7 @@ def late_class(seed: int) -> Rows:
 def fine_tuning(seed: int) -> Rows:
     """20 classes of CIFAR-100 in four groups, with 100 images of each, at 64 pixels."""
     data = load_cifar100(DATA / "cifar100")
-    splits = data.train_images, data.train_labels, data.test_images, data.test_labels
+    splits = data.train_inputs, data.train_labels, data.test_inputs, data.test_labels
     x, y, test_x, test_y = shuffled(splits, seed)
     classes = torch.randperm(100, generator=torch.manual_seed(seed))[:20]
     rows = torch.cat([(y == c).nonzero()[:100, 0] for c in classes]).sort().values
@@ -215,13 +215,13 @@ def drifting_streams(seed: int) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
 def drift(seed: int) -> Rows:
     from river.forest import ARFClassifier
 
-    from ocar_repro._online.present import Present
+    from ocar_repro._methods.drift import DriftEnsemble
 
     for name, x, y in drifting_streams(seed):
         torch.manual_seed(seed)
         learner = OnlineLearner(mlp(x.shape[1]), seed=seed, drift=True)
         hits = {"drift=True": prequential(learner, x, y), "the last label": y[1:] == y[:-1]}
-        alone, forest, guesses = Present(), ARFClassifier(seed=seed), []
+        alone, forest, guesses = DriftEnsemble(), ARFClassifier(seed=seed), []
         for features, label in zip(x, y.tolist(), strict=True):
             row, silent = dict(enumerate(features.tolist())), np.full(2, 0.5)
             guesses.append((alone.chances(features, silent).argmax(), forest.predict_one(row)))

@@ -7,7 +7,7 @@ ocar run --method benchmarks/studies/mir_all_classes.py:mir_all_classes \\
 from torch import Tensor
 
 from ocar_repro import Replay, Setup
-from ocar_repro._learners.baselines.mir import InterferedReplay
+from ocar_repro._methods.baselines.mir import InterferedReplay
 
 
 class AllClasses(InterferedReplay):

@@ -4,7 +4,7 @@ ocar run --method benchmarks/studies/ocar_ace_apart.py:ocar_ace_apart --no-probe
 """
 
 from ocar_repro import Replay, Setup
-from ocar_repro._learners.methods import ocar_ace
+from ocar_repro._methods.methods import ocar_ace
 
 
 def ocar_ace_apart(setup: Setup) -> Replay:

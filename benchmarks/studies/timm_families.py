@@ -17,7 +17,7 @@ import timm
 import torch
 
 from ocar_repro import OnlineLearner
-from ocar_repro._learners import methods
+from ocar_repro._methods import methods
 from ocar_repro._run.machine import computing
 
 SMALL = "test|atto|femto|pico|nano|xxs|xs|tiny|_t\\b|_t_|_ti_|[bdhmst]0|0[025]|11|18|small|_s"

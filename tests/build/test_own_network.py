@@ -11,7 +11,7 @@ from torch.nn.utils import parametrizations, prune
 from torch.testing import assert_close
 
 from ocar_repro import run
-from ocar_repro._learners.methods import METHODS
+from ocar_repro._methods.methods import METHODS
 
 TRAINING = [name for name in METHODS if name != "ranpac"]  # which moves no weight
 

@@ -13,14 +13,14 @@ from torch.utils.checkpoint import checkpoint
 from ocar_repro import KFAC
 
 
-def in_turn(model, x):
+def synced_stream(model, x):
     for block in model.blocks:
         x = checkpoint(block, x, use_reentrant=False) if model.checkpoints else block(x)
     return x
 
 
 def twins(*blocks):
-    plain = Net(in_turn, blocks=nn.ModuleList(blocks), checkpoints=False)
+    plain = Net(synced_stream, blocks=nn.ModuleList(blocks), checkpoints=False)
     checkpointed = copy.deepcopy(plain)
     checkpointed.checkpoints = True
     return plain, checkpointed

@@ -19,7 +19,7 @@ from ocar_repro import run
 from ocar_repro._build.config import configure
 from ocar_repro._build.presets import BENCHMARKS
 from ocar_repro._data import cifar100, clear, mnist, storage, tinyimagenet
-from ocar_repro._learners.methods import IN_THE_PAPER
+from ocar_repro._methods.methods import IN_THE_PAPER
 from ocar_repro._sweep.tuning import as_words
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*will not compare")
@@ -81,9 +81,9 @@ def mnist_tree(root):
 def test_tinyimagenet_labels_follow_the_ids_and_the_annotations(tmp_path):
     root = tiny_tree(tmp_path / "tiny-imagenet-200")
     data = tinyimagenet.load_tinyimagenet(tmp_path)
-    assert data.classes == ["n07", "n01", "n04"] and data.train_images.shape == (12, 64, 64, 3)
-    assert torch.equal(shades(data.train_images), data.train_labels)
-    assert shades(data.test_images).tolist() == data.test_labels.tolist() == [0, 0, 1, 2]
+    assert data.classes == ["n07", "n01", "n04"] and data.train_inputs.shape == (12, 64, 64, 3)
+    assert torch.equal(shades(data.train_inputs), data.train_labels)
+    assert shades(data.test_inputs).tolist() == data.test_labels.tolist() == [0, 0, 1, 2]
     result = run(benchmark="tinyimagenet", data=root, set="passes=1", **QUICK)
     assert result["data"]["subset"].startswith("3 classes") and result["tasks"] == 1
 
@@ -106,7 +106,7 @@ def test_clear_is_its_buckets_in_order_of_time(tmp_path, monkeypatch):
     root = clear_tree(tmp_path / "clear")
     data = clear.load_clear(tmp_path)
     for images, labels, domains in zip(
-        (data.train_images, data.test_images),
+        (data.train_inputs, data.test_inputs),
         (data.train_labels, data.test_labels),
         data.domains,
         strict=True,
@@ -126,7 +126,7 @@ def test_clear_is_its_buckets_in_order_of_time(tmp_path, monkeypatch):
 def test_mnist_is_what_torchvision_reads(tmp_path):
     root = mnist_tree(tmp_path / "MNIST/raw")
     data, theirs = mnist.load_mnist(tmp_path), MNIST(tmp_path)
-    assert torch.equal(data.train_images[..., 0], theirs.data)
+    assert torch.equal(data.train_inputs[..., 0], theirs.data)
     assert torch.equal(data.train_labels, theirs.targets)
     for path in list(root.iterdir()):
         path.with_suffix(".gz").write_bytes(gzip.compress(path.read_bytes()))
@@ -141,8 +141,8 @@ def test_rotated_mnist_turns_each_image_once(tmp_path):
     root = mnist_tree(tmp_path / "MNIST")
     upright, data = mnist.load_mnist(root), mnist.load_rotated_mnist(root, tasks=2)
     later = data.domains[1] == 1
-    assert torch.equal(data.test_images[~later], upright.test_images[~later])
-    assert torch.equal(data.test_images[later], upright.test_images[later].rot90(1, (1, 2)))
+    assert torch.equal(data.test_inputs[~later], upright.test_inputs[~later])
+    assert torch.equal(data.test_inputs[later], upright.test_inputs[later].rot90(1, (1, 2)))
     result = run(benchmark="rotated-mnist", data=root, set="tasks=2", **QUICK | {"method": "ocar"})
     assert result["config"]["classes_per_task"] == 10 and result["config"]["tasks"] == 2
 

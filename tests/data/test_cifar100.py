@@ -8,9 +8,9 @@ import torch
 from PIL import Image
 from pyarrow import parquet
 
+from ocar_repro._benchmarks.streams import make_stream
 from ocar_repro._data import cifar100, images, storage
 from ocar_repro._data.cifar100 import load_cifar100
-from ocar_repro._data.streams import make_stream
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*not CIFAR-100's")
 
@@ -18,7 +18,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*not CIFAR-100's")
 def pickled_files(dataset):
     files = {"meta": {"fine_label_names": dataset.classes}}
     for split in ("train", "test"):
-        images, labels = (getattr(dataset, f"{split}_{part}") for part in ("images", "labels"))
+        images, labels = (getattr(dataset, f"{split}_{part}") for part in ("inputs", "labels"))
         files[split] = {
             "data": images.permute(0, 3, 1, 2).flatten(1).numpy(),
             "fine_labels": labels.tolist(),
@@ -37,7 +37,7 @@ def write_parquet(dataset, folder, numbers, shuffled, named):
     """As the `datasets` library writes them: PNG bytes and a path, and no order of ours."""
     folder.mkdir(parents=True)
     for split in ("train", "test"):
-        pixels, labels = (getattr(dataset, f"{split}_{x}").numpy() for x in ("images", "labels"))
+        pixels, labels = (getattr(dataset, f"{split}_{x}").numpy() for x in ("inputs", "labels"))
         rows = np.random.default_rng(0).permutation(len(labels)) if shuffled else range(len(labels))
         cells = []
         for row in rows:
@@ -127,7 +127,7 @@ def test_the_cache_is_used_mended_and_renewed(png_tree, tmp_path, monkeypatch):
     other.write_bytes(bytes(9) + other.read_bytes()[9:])
     assert load_cifar100(png_tree).describe() == first.describe()
     Image.new("L", (32, 32), 77).save(png_tree / "train/apple/0.png")
-    assert (load_cifar100(png_tree).train_images[0] == 77).all()
+    assert (load_cifar100(png_tree).train_inputs[0] == 77).all()
     Image.new("L", (32, 32)).save(png_tree / "train/apple/new.png")
     assert len(load_cifar100(png_tree).train_labels) == 25
     assert len(list((tmp_path / "cache").rglob("*.v3"))) == 2
@@ -137,7 +137,7 @@ def test_a_cache_that_cannot_be_written_only_warns(png_tree, tmp_path):
     (tmp_path / "cache").write_text("a file in the way")
     before = sorted(png_tree.rglob("*"))
     with pytest.warns(UserWarning, match="could not be cached"):
-        assert len(load_cifar100(png_tree).train_images) == 24
+        assert len(load_cifar100(png_tree).train_inputs) == 24
     assert sorted(png_tree.rglob("*")) == before
 
 
@@ -175,5 +175,5 @@ def test_the_real_stream_has_the_protocol_s_shape():
     stream = make_stream(dataset, tasks=20, batch_size=10, validation=0.05, seed=0)
     assert {(len(t.classes), len(t.validation), len(t.test)) for t in stream} == {(5, 125, 500)}
     assert 3 * sum(len(batch) == 10 for task in stream for batch in task.batches) == 14_220
-    mean = dataset.train_images.view(-1, 3).numpy().mean(0) / 255
+    mean = dataset.train_inputs.view(-1, 3).numpy().mean(0) / 255
     torch.testing.assert_close(mean.tolist(), [0.5071, 0.4865, 0.4409], atol=1e-4, rtol=0)

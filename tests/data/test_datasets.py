@@ -16,8 +16,8 @@ from torch.utils.data import ChainDataset, ConcatDataset, Subset, random_split
 from torchvision.datasets import ImageFolder
 
 from ocar_repro import run
+from ocar_repro._benchmarks.datasets import choose_test_set
 from ocar_repro._data import tensors
-from ocar_repro._data.datasets import choose_test_set
 from ocar_repro._data.tensors import load_samples
 
 SHADES = {"a": 10, "b": 20, "c": 30, "d": 40}
@@ -38,7 +38,7 @@ def folder(tmp_path):
 
 
 def names_by_shade(dataset):
-    images = torch.cat([dataset.train_images, dataset.test_images])[:, 0, 0, 0].tolist()
+    images = torch.cat([dataset.train_inputs, dataset.test_inputs])[:, 0, 0, 0].tolist()
     labels = torch.cat([dataset.train_labels, dataset.test_labels]).tolist()
     return {(dataset.classes[label], shade) for label, shade in zip(labels, images, strict=True)}
 
@@ -149,7 +149,7 @@ def test_random_transforms_give_the_same_data(make, draw):
     one, other = Subset(Noisy(make(), draw), range(10)), Noisy(make(), draw)
     first = load_samples(one)
     random.random(), np.random.rand(), torch.rand(1)
-    assert len(first.train_images.unique()) == 8
+    assert len(first.train_inputs.unique()) == 8
     assert first.describe() == load_samples(one).describe() == load_samples(other).describe()
 
 
@@ -164,7 +164,7 @@ def test_the_user_s_generators_go_on_as_they_were():
 
     assert draws(load_samples) == draws(lambda _: None)
     seeded = load_samples(source := Noisy(np.random.default_rng(7), lambda g: g.random()), source)
-    assert seeded.train_images.flatten().tolist() == pytest.approx(
+    assert seeded.train_inputs.flatten().tolist() == pytest.approx(
         np.random.default_rng(7).random(10)
     )
 
@@ -216,9 +216,9 @@ def test_pictures_of_floats_share_one_scale(size):
         return [(Image.fromarray(np.array([[0.8, c]] * 2, "f4")), 0) for c in corners]
 
     dataset = load_samples(pictures(1, 1.05), pictures(0.9), image_size=size)
-    assert dataset.train_images[:, 0, 0, 0].tolist() == [204, 204]
+    assert dataset.train_inputs[:, 0, 0, 0].tolist() == [204, 204]
     dataset = load_samples(pictures(1, 1), pictures(2), image_size=size)
-    assert dataset.train_images[:, 0, 0, 0].tolist() == [102, 102]
+    assert dataset.train_inputs[:, 0, 0, 0].tolist() == [102, 102]
     with pytest.raises(ValueError, match="sample 0 in the test data has values up to 255"):
         load_samples(pictures(1, 1), pictures(255), image_size=size)
 

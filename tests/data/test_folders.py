@@ -37,8 +37,8 @@ def contents(dataset):
     return [
         [(dataset.classes[y], int(x[0, 0, 0])) for x, y in zip(*split, strict=True)]
         for split in [
-            (dataset.train_images, dataset.train_labels),
-            (dataset.test_images, dataset.test_labels),
+            (dataset.train_inputs, dataset.train_labels),
+            (dataset.test_inputs, dataset.test_labels),
         ]
     ]
 

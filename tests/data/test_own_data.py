@@ -19,7 +19,7 @@ from ocar_repro._data import storage
 from ocar_repro._data.folder import load_folder
 from ocar_repro._data.images import read_image
 from ocar_repro._data.tensors import load_samples
-from ocar_repro._learners.methods import METHODS
+from ocar_repro._methods.methods import METHODS
 from ocar_repro.cli import main
 
 QUICK = {"method": "er", "quiet": True, "no_probe": True, "device": "cpu"}
@@ -59,7 +59,7 @@ def test_an_image_is_what_a_viewer_shows(name, make, seen, tmp_path):
     for label in ("a", "b"):
         (tmp_path / "set" / label).mkdir(parents=True)
         make(Image.new("RGB", (9, 9), COLOUR)).save(tmp_path / "set" / label / name)
-    images = load_folder(tmp_path / "set", image_size=8).train_images
+    images = load_folder(tmp_path / "set", image_size=8).train_inputs
     assert images.shape == (2, 8, 8, 3) and (images - torch.tensor(seen)).abs().max() <= 4
 
 
@@ -149,7 +149,7 @@ def test_images_on_disk_train_like_images_in_memory(png_tree, monkeypatch):
     data = (png_tree / "train").rename(png_tree / "flat")
     in_memory = run(data=data, **options)
     monkeypatch.setattr(storage, "_LARGEST_IN_MEMORY", 0)
-    assert isinstance(load_folder(data).test_images, storage.DiskImages)
+    assert isinstance(load_folder(data).test_inputs, storage.DiskImages)
     on_disk = run(data=data, **options)
     assert scores(on_disk) == scores(in_memory) and on_disk["data"] == in_memory["data"]
 
@@ -249,7 +249,7 @@ def test_pictures_of_mixed_sizes_and_random_transforms():
     pictures = [(Image.new("L" if n % 2 else "RGB", (5 + n, 5)), n % 2) for n in range(6)]
     with pytest.raises(ValueError, match=r"sample 1 .*image_size"):
         load_samples(pictures)
-    assert load_samples(pictures, image_size=4).train_images.shape == (4, 4, 4, 3)
+    assert load_samples(pictures, image_size=4).train_inputs.shape == (4, 4, 4, 3)
 
     class Noisy(TensorDataset):
         def __getitem__(self, index):

@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 from torch.utils.data import DataLoader, TensorDataset
 
 from ocar_repro import Replay, run
+from ocar_repro._benchmarks.arrangement import Arrangement, assign_tasks
+from ocar_repro._benchmarks.datasets import Dataset, load_digits
 from ocar_repro._build.config import configure
-from ocar_repro._data.arrangement import Arrangement, assign_tasks
-from ocar_repro._data.datasets import Dataset, load_digits
 from ocar_repro._data.folder import load_folder
 from ocar_repro._data.tables import load_table
 from ocar_repro._data.tensors import load_samples
@@ -149,7 +149,7 @@ def test_a_blurry_run_reports_the_pooled_accuracy_of_the_classes_seen(monkeypatc
         def predict(self, images):
             return torch.zeros(len(images), dtype=torch.long)
 
-    monkeypatch.setattr("ocar_repro._run.experiment._POOLED_EVERY", 20)
+    monkeypatch.setattr("ocar_repro._benchmarks.experiment._POOLED_EVERY", 20)
     y = torch.cat([torch.zeros(100), torch.ones(200), torch.full((100,), 2)]).long()
     settings = {"blurry": True, "blurred_samples": 0, "tasks": 3, "class_order": [0, 1, 2]}
     result = run(data=(y[:, None] / 2, y), method=lambda s: Zero(s, 0.1), set=settings, **QUICK)
@@ -195,7 +195,7 @@ CLEAN = "label,size,weight\n" + "café,1.5,2\nNA,-2.25,1e3\n" * 5
 def test_a_table_as_people_save_it_is_the_clean_one(text, tmp_path):
     clean, saved = (load_table(table_of(tmp_path, each)) for each in (CLEAN, text))
     assert saved.describe() == clean.describe() and saved.classes == ["café", "NA"]
-    assert saved.columns == ["size", "weight"] and [-2.25, 1000] in saved.train_images.tolist()
+    assert saved.columns == ["size", "weight"] and [-2.25, 1000] in saved.train_inputs.tolist()
 
 
 @pytest.mark.parametrize(

@@ -17,10 +17,10 @@ from ocar_repro import KFAC, OCAROptimizer, OnlineLearner, run
 from ocar_repro._build.assembly import build_learner
 from ocar_repro._build.config import configure
 from ocar_repro._gpu import precision
-from ocar_repro._gpu.fleet import DeviceFailure, take_turns
+from ocar_repro._gpu.fleet import DeviceFailure, round_robin
 from ocar_repro._gpu.graphs import Graphs, capture_on
 from ocar_repro._gpu.streams import on_stream, own_stream
-from ocar_repro._learners.methods import METHODS
+from ocar_repro._methods.methods import METHODS
 from ocar_repro.cli import main
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("one_thread")]
@@ -214,7 +214,7 @@ def test_a_broken_device_stops_the_fleet_unsaved_and_blames_no_run(monkeypatch):
             saved.append(fails)
 
     with pytest.raises(DeviceFailure, match=r"illegal memory access was encountered\)"):
-        next(take_turns([(CUDA, steps(fails)) for fails in (False, True, False)]))
+        next(round_robin([(CUDA, steps(fails)) for fails in (False, True, False)]))
     assert not saved
 
 

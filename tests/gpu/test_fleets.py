@@ -13,9 +13,9 @@ import torch
 from tape import TapeCapture
 
 from ocar_repro import Replay, load_runs, plots, run
+from ocar_repro._benchmarks.experiment import Experiment
 from ocar_repro._build.config import configure
 from ocar_repro._run import bench
-from ocar_repro._run.experiment import Experiment
 from ocar_repro._run.runner import Request, load_data, run_together
 from ocar_repro._sweep import slurm
 from ocar_repro.cli import main
@@ -64,7 +64,7 @@ def pictures():
 
 @pytest.mark.usefixtures("one_thread")
 def test_a_replayed_run_in_a_fleet_gives_what_it_gives_eagerly_alone(tmp_path, monkeypatch):
-    monkeypatch.setattr("ocar_repro._parts.engine.capture_on", TapeCapture)
+    monkeypatch.setattr("ocar_repro._nn.engine.capture_on", TapeCapture)
     fleet, alone = requests(tmp_path / "a", CPU, graphs=True), requests(tmp_path / "b", CPU)
     results = assert_fleet_equals_alone(fleet, alone)
     assert all(result["engine"]["replayed_batches"] > 25 for result in results.values())

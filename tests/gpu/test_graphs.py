@@ -16,8 +16,8 @@ from ocar_repro import Classifier, Replay, on_host, run
 from ocar_repro._build.assembly import apply_method, build_learner, build_setup
 from ocar_repro._build.config import configure
 from ocar_repro._gpu.graphs import Graphs
-from ocar_repro._learners.methods import METHODS
-from ocar_repro._parts import memory
+from ocar_repro._methods.methods import METHODS
+from ocar_repro._nn import memory
 from ocar_repro._run import bench
 
 CPU = torch.device("cpu")
@@ -45,7 +45,7 @@ each_method = pytest.mark.parametrize(("method", "settings"), CASES)
 
 @pytest.fixture
 def tapes(monkeypatch):
-    monkeypatch.setattr("ocar_repro._parts.engine.capture_on", TapeCapture)
+    monkeypatch.setattr("ocar_repro._nn.engine.capture_on", TapeCapture)
     monkeypatch.setenv("OCAR_KERNELS", "none")  # a tape cannot see them
 
 

@@ -19,10 +19,10 @@ from torch import nn
 from torch.testing import assert_close
 
 from ocar_repro import OnlineLearner, Replay
+from ocar_repro._benchmarks.experiment import Experiment
 from ocar_repro._build.config import configure
 from ocar_repro._data.tensors import load_samples
-from ocar_repro._learners.methods import METHODS
-from ocar_repro._run.experiment import Experiment
+from ocar_repro._methods.methods import METHODS
 
 pytestmark = pytest.mark.usefixtures("one_thread")
 NAMES = np.array(["ash", "birch", "cedar", "elm", "fir", "gum"])
@@ -92,7 +92,7 @@ def test_it_gives_the_weights_of_a_run():
     learner = OnlineLearner(mlp(6), "ocar-auto", seed=3)
     for rows in (batch for task in experiment.tasks for batch in task.batches):
         assert len(rows) > 1
-        learner.observe(data.train_images[rows], data.train_labels[rows])
+        learner.observe(data.train_inputs[rows], data.train_labels[rows])
     assert_same(state_of(learner)["average"], experiment.learner.state_dict()["average"])
 
 
@@ -331,7 +331,7 @@ def test_its_state_stops_growing_once_the_memory_is_full(tmp_path):
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_graphs_give_the_eager_learner(device, regresses, monkeypatch):
     if device == "cpu":
-        monkeypatch.setattr("ocar_repro._parts.engine.capture_on", TapeCapture)
+        monkeypatch.setattr("ocar_repro._nn.engine.capture_on", TapeCapture)
     x, y = blobs(600)
     eager, replayed = (
         OnlineLearner(nn.Sequential(*mlp(1)[:3], mlp(1)[-1]), device=device, graphs=graphs)

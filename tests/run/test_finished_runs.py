@@ -16,7 +16,7 @@ from stored import write_144b358 as write
 from torch.testing import assert_close
 
 from ocar_repro import OnlineLearner, load_runs, run
-from ocar_repro._data.datasets import load_digits
+from ocar_repro._benchmarks.datasets import load_digits
 from ocar_repro._report.ablation import ablations
 from ocar_repro._report.summary import summarise
 from ocar_repro._sweep import grid
@@ -43,11 +43,11 @@ def test_the_loaded_learner_is_the_predictor_that_was_scored(method, tmp_path):
     assert learner.classes == list(map(int, result["head_classes"]))
     seen = sorted(learner.classes)
     recalls = recall_score(
-        data.test_labels, learner.predict(data.test_images), labels=seen, average=None
+        data.test_labels, learner.predict(data.test_inputs), labels=seen, average=None
     )
     by_class = dict(zip(map(str, seen), 100 * recalls, strict=True))
     assert result["class_accuracy"] == pytest.approx(by_class, abs=1e-3)
-    inverted = 255 - data.train_images[:100]
+    inverted = 255 - data.train_inputs[:100]
     learner.observe(inverted, [77] * 100)
     learner.save(tmp_path / "more.pt")
     assert (OnlineLearner.load(tmp_path / "more.pt").predict(inverted) == 77).float().mean() > 0.8

@@ -17,7 +17,7 @@ from ocar_repro import OnlineLearner, Replay, run
 from ocar_repro._build.assembly import build_learner
 from ocar_repro._build.config import configure
 from ocar_repro._data.cifar10 import SOURCE, load_cifar10
-from ocar_repro._parts.memory import Memory
+from ocar_repro._methods.buffer import Memory
 
 ARCHIVES = dict(SOURCE.archives)  # before the tests take them away
 CPU = torch.device("cpu")
@@ -46,7 +46,7 @@ def test_cifar10_is_read_as_torchvision_reads_it(cifar10, monkeypatch):
     for split in ("train", "test"):
         theirs = datasets.CIFAR10(cifar10, train=split == "train")
         order = np.argsort(theirs.targets, kind="stable")
-        assert (getattr(ours, f"{split}_images").numpy() == theirs.data[order]).all()
+        assert (getattr(ours, f"{split}_inputs").numpy() == theirs.data[order]).all()
         assert getattr(ours, f"{split}_labels").tolist() == sorted(theirs.targets)
 
 
@@ -56,7 +56,7 @@ def test_cifar10_comes_from_hugging_face_first_and_is_read_as_the_pickles_are(ci
     for split in ("train", "test"):
         cells, labels = [], getattr(expected, f"{split}_labels")
         order = labels.argsort(descending=True, stable=True)
-        for image in getattr(expected, f"{split}_images")[order].numpy():
+        for image in getattr(expected, f"{split}_inputs")[order].numpy():
             Image.fromarray(image).save(file := io.BytesIO(), "png")
             cells.append({"bytes": file.getvalue(), "path": None})
         path = hub / f"{split}-00000-of-00001.parquet"

@@ -11,7 +11,7 @@ import pandas as pd
 import pytest
 
 import ocar_repro.fisher
-from ocar_repro._parts.networks import slim_resnet18
+from ocar_repro._nn.networks import slim_resnet18
 
 BOOK = Path(__file__).parents[2] / "nbs/1_book"
 CHAPTERS = [path.stem for path in sorted(BOOK.glob("*.ipynb")) if path.stem != "00_notation"]
