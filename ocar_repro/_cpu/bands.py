@@ -11,7 +11,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from .matmul import matmul
+from .matmul import add_product_, matmul
 
 # %% ../../nbs/9_source/02_cpu/06_bands.ipynb #54d944e5
 Matrix = Any  # a tensor, or one of the classes below, which the book's formulas take alike
@@ -70,6 +70,17 @@ class Bands:
         raise NotImplementedError
 
 # %% ../../nbs/9_source/02_cpu/06_bands.ipynb #19e3b5ee
+def _overlaps(start: int, stop: int, size: int) -> Iterator[tuple[int, slice, slice]]:
+    "Each block of `size` that meets a range, and their common part within each of the two."
+    for block in range(start // size, (stop - 1) // size + 1):
+        low, high = max(start, block * size), min(stop, (block + 1) * size)
+        yield (
+            block,
+            slice(low - block * size, high - block * size),
+            slice(low - start, high - start),
+        )
+
+
 class Symmetric(Bands):
     "A symmetric matrix, without what lies above its diagonal blocks."
 
@@ -79,6 +90,21 @@ class Symmetric(Bands):
             return cls([dense])
         columns = band_columns(dense.shape[1], dense.device)
         return cls([dense[:, band.start :, band].contiguous() for band in columns])
+
+    @classmethod
+    def of_blocks(cls, blocks: list[list[Tensor]]) -> Self:
+        "From a square grid of equal (groups, size, size) blocks, without joining them first."
+        groups, size, _ = blocks[0][0].shape
+        side, bands = size * len(blocks), []
+        for columns in band_columns(side, blocks[0][0].device):
+            band = blocks[0][0].new_empty(
+                groups, side - columns.start, columns.stop - columns.start
+            )
+            for i, rows_in_block, rows_in_band in _overlaps(columns.start, side, size):
+                for j, in_block, in_band in _overlaps(columns.start, columns.stop, size):
+                    band[:, rows_in_band, in_band] = blocks[i][j][:, rows_in_block, in_block]
+            bands.append(band)
+        return cls(bands)
 
     def dense(self) -> Tensor:
         "As (groups, side, side), or as (groups, side) if it is diagonal."
@@ -114,8 +140,8 @@ class Symmetric(Bands):
     def _multiply(self, x: Tensor) -> Tensor:
         product = torch.zeros_like(x)
         for start, stop, band in self.placed():
-            product[..., start:stop] += matmul(x[..., start:], band)
-            product[..., stop:] += matmul(x[..., start:stop], band[:, stop - start :].mT)
+            add_product_(product[..., start:stop], x[..., start:], band)
+            add_product_(product[..., stop:], x[..., start:stop], band[:, stop - start :].mT)
         return product
 
 # %% ../../nbs/9_source/02_cpu/06_bands.ipynb #b8481ac9
@@ -125,7 +151,7 @@ class Inverse(Bands):
     def _multiply(self, x: Tensor) -> Tensor:
         x, bands = x.clone(memory_format=torch.contiguous_format), list(self.placed())
         for start, stop, band in bands[:-1]:
-            x[..., stop:].add_(matmul(x[..., start:stop], band[:, stop - start :].mT))
+            add_product_(x[..., stop:], x[..., start:stop], band[:, stop - start :].mT)
         for start, stop, band in reversed(bands):
             x[..., start:stop] = matmul(x[..., start:], band)
         return x
@@ -156,11 +182,9 @@ def factorise(matrix: Symmetric, shift: Tensor) -> tuple[Inverse, Tensor]:
     last_start = side - matrix.bands[-1].shape[1]
     C = matrix.first.new_empty(*matrix.shape, last_start)  # a band for each band but the last
     for start, stop, band in matrix.placed():
-        width = stop - start
+        band, width = band.clone(), stop - start
         if start:
-            band = band - matmul(C[:, start:, :start], C[:, start:stop, :start].mT)
-        else:
-            band = band.clone()
+            add_product_(band, C[:, start:, :start], C[:, start:stop, :start].mT, alpha=-1)
         band.diagonal(dim1=1, dim2=2).add_(shift[:, None])
         R, failure = torch.linalg.cholesky_ex(band[:, :width])
         identity = torch.eye(width, dtype=R.dtype, device=R.device)

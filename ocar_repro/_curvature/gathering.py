@@ -18,7 +18,13 @@ from torch import Tensor
 from .._cpu.bands import Symmetric
 from .blocks import Block, Sums
 from .checkpointing import SavedInput
-from .factors import gram, input_rows, output_rows
+from ocar_repro._curvature.factors import (
+    gram,
+    gram_of_patches,
+    has_overlapping_patches,
+    input_rows,
+    output_rows,
+)
 from .fisher import OutputFisher
 from .padding import Padding
 from .tracing import Call, follows_any
@@ -79,13 +85,17 @@ def _input_sum(
     call: Call, block: Block, sample: Tensor | None, kept: Tensor | None, max_size: int
 ) -> tuple[Symmetric, int | Tensor]:
     "Σ aaᵀ over the rows of one call, or over those that are `kept`, and their number."
-    a = widened(input_rows(call.layer, call.read_input(), sample))
+    x, rows = call.read_input(), math.prod(call.positions)
+    is_whole = sample is None and kept is None and not block.biases and block.shape[2] <= max_size
+    if is_whole and has_overlapping_patches(call.layer, x):
+        return gram_of_patches(widened(x)), rows
+    a = widened(input_rows(call.layer, x, sample))
     columns = [] if block.weight is None else [a]
     columns += [torch.full_like(a[..., :1], bias is call.layer.bias) for bias in block.biases]
     a = torch.cat(columns, 2) if len(columns) > 1 else columns[0]
     if kept is not None:
         return gram(a.where(kept[:, None], 0), max_size), kept.sum()
-    total, rows = gram(a, max_size), math.prod(call.positions)
+    total = gram(a, max_size)
     return total if sample is None else total / (len(sample) / rows), rows
 
 # %% ../../nbs/9_source/04_curvature/06_gathering.ipynb #f436d6eb

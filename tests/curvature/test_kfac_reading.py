@@ -174,3 +174,15 @@ def test_a_bad_vector_is_named(vector, error, message):
     kfac.update(model(torch.randn(4, 3)))
     with pytest.raises(error, match=message):
         kfac.solve(vector)
+
+
+@given(st.integers(1, 30), st.integers(1, 6), st.integers(1, 6), st.booleans())
+def test_the_input_factor_of_overlapping_patches_is_that_of_unfold(channels, height, width, last):
+    conv, x = (
+        nn.Conv2d(channels, 2, 3, padding=1, bias=False),
+        torch.randn(3, channels, height, width),
+    )
+    kfac = KFAC(conv, likelihood="gaussian")
+    kfac.update(conv(x.to(memory_format=torch.channels_last) if last else x).mean((2, 3)))
+    a = F.unfold(x, 3, padding=1).mT.flatten(0, 1)
+    assert_close(kfac.factors()[""].A, a.T @ a / 3)
