@@ -1503,6 +1503,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '', 'doc_host': '', 'git_url
             'ocar_repro._report.report': {},
             'ocar_repro._report.summary': {},
             'ocar_repro._run.bench': {},
+            'ocar_repro._run.experiment': {},
             'ocar_repro._run.machine': {},
             'ocar_repro._run.records': {},
             'ocar_repro._run.runner': {},

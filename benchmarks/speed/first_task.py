@@ -18,12 +18,12 @@ from pathlib import Path
 
 import torch
 
-from ocar_repro._benchmarks.experiment import Experiment
 from ocar_repro._build.config import configure
 from ocar_repro._build.device import choose_device
 from ocar_repro._data.cifar100 import load_cifar100
 from ocar_repro._methods.methods import IN_THE_PAPER
 from ocar_repro._run import bench, machine
+from ocar_repro._run.experiment import Experiment
 
 STARTS, WINDOW = (35, 114, 193), 10
 TURNS = {"agem": 1, "scr": 2, "ocm": 1, "onpro": 1, "rar": 3, "ocar-ace": 5, "ocar-derpp": 5}

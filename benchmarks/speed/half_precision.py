@@ -9,13 +9,13 @@ from pathlib import Path
 
 import torch
 
-from ocar_repro._benchmarks.experiment import Experiment
 from ocar_repro._build.config import configure
 from ocar_repro._build.device import choose_device
 from ocar_repro._build.formats import read_result
 from ocar_repro._files import save_json
 from ocar_repro._nn.engine import Engine
 from ocar_repro._run import machine
+from ocar_repro._run.experiment import Experiment
 from ocar_repro._run.runner import load_data
 
 if __name__ == "__main__":

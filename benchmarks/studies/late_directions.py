@@ -12,9 +12,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ocar_repro._benchmarks.experiment import Experiment
 from ocar_repro._build.config import configure
 from ocar_repro._build.formats import read_result
+from ocar_repro._run.experiment import Experiment
 from ocar_repro._run.machine import computing
 from ocar_repro._run.runner import load_data
 

@@ -10,9 +10,9 @@ from pathlib import Path
 import pandas as pd
 import torch
 
-from ocar_repro._benchmarks.experiment import Experiment
 from ocar_repro._build.config import configure
 from ocar_repro._build.settings import pairs
+from ocar_repro._run.experiment import Experiment
 from ocar_repro._run.machine import computing
 from ocar_repro._run.runner import load_data
 from ocar_repro._sweep.tuning import as_words, validation_score

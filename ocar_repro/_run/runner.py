@@ -15,7 +15,6 @@ import torch
 from tqdm import tqdm
 
 from ocar_repro._benchmarks.datasets import Dataset
-from ocar_repro._benchmarks.experiment import Experiment
 from ocar_repro._benchmarks.metrics import average_anytime_accuracy, transfer, worst_case_accuracy
 from ocar_repro._build.assembly import describe_network, describe_weights
 from ocar_repro._build.config import Config, Network, configure
@@ -27,6 +26,7 @@ from ocar_repro._limits import Tasks, Workers
 from ocar_repro._methods.unsaved import changed_since, unsaved_message
 from ocar_repro._nn.inference import backend
 from ocar_repro._run import machine
+from ocar_repro._run.experiment import Experiment
 from ocar_repro._run.records import RunFolder, as_it_began
 from ocar_repro._run.sizes import kept_bytes, on_device
 from ocar_repro._run.stream import benchmark_of

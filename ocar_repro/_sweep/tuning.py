@@ -17,13 +17,13 @@ from optuna.storages.journal import JournalFileBackend, JournalFileOpenLock, Jou
 from optuna.trial import FrozenTrial, TrialState
 
 from ocar_repro._benchmarks.datasets import Dataset
-from ocar_repro._benchmarks.experiment import Experiment
 from ocar_repro._benchmarks.metrics import average_anytime_accuracy
 from ocar_repro._build.config import TASK_KNOWLEDGE, Config, known_settings
 from ocar_repro._build.device import devices_like
 from ocar_repro._build.settings import checked, choose, pairs
 from ocar_repro._gpu.fleet import Steps, round_robin
 from ocar_repro._limits import Rate, Share
+from ocar_repro._run.experiment import Experiment
 from ocar_repro._run.records import RunFolder
 from ocar_repro._run.runner import train
 from ocar_repro._run.sizes import on_device

@@ -7,13 +7,13 @@ import torch
 from torch.testing import assert_close
 
 from ocar_repro import choose_device, run
-from ocar_repro._benchmarks.experiment import Experiment
 from ocar_repro._build.assembly import build_learner
 from ocar_repro._build.config import configure
 from ocar_repro._cpu.compiler import compile_c
 from ocar_repro._methods.methods import METHODS
 from ocar_repro._nn.engine import Engine
 from ocar_repro._run import bench
+from ocar_repro._run.experiment import Experiment
 from ocar_repro._run.runner import load_data
 
 

@@ -13,9 +13,9 @@ import torch
 from tape import TapeCapture
 
 from ocar_repro import Replay, load_runs, plots, run
-from ocar_repro._benchmarks.experiment import Experiment
 from ocar_repro._build.config import configure
 from ocar_repro._run import bench
+from ocar_repro._run.experiment import Experiment
 from ocar_repro._run.runner import Request, load_data, run_together
 from ocar_repro._sweep import slurm
 from ocar_repro.cli import main

@@ -16,8 +16,8 @@ from ocar_repro import Classifier, Replay, on_host, run
 from ocar_repro._build.assembly import apply_method, build_learner, build_setup
 from ocar_repro._build.config import configure
 from ocar_repro._gpu.graphs import Graphs
+from ocar_repro._methods import buffer as memory
 from ocar_repro._methods.methods import METHODS
-from ocar_repro._nn import memory
 from ocar_repro._run import bench
 
 CPU = torch.device("cpu")

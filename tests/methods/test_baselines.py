@@ -12,7 +12,6 @@ from torch.testing import assert_close
 
 from ocar_repro import Setup
 from ocar_repro._benchmarks.datasets import load_digits
-from ocar_repro._benchmarks.experiment import Experiment
 from ocar_repro._build.config import configure
 from ocar_repro._methods import methods
 from ocar_repro._methods.baselines import rar
@@ -20,6 +19,7 @@ from ocar_repro._methods.baselines.lpr import shifted_gram
 from ocar_repro._methods.buffer import Memory
 from ocar_repro._nn.augment import Views
 from ocar_repro._nn.networks import Classifier, mlp
+from ocar_repro._run.experiment import Experiment
 
 CPU = torch.device("cpu")
 

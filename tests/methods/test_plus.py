@@ -5,11 +5,11 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from ocar_repro._benchmarks.experiment import Experiment
 from ocar_repro._build.assembly import build_learner
 from ocar_repro._build.config import configure
 from ocar_repro._methods.parts import plus
 from ocar_repro._methods.parts.kernel_head import KernelHead
+from ocar_repro._run.experiment import Experiment
 from ocar_repro._run.runner import load_data
 
 CPU = torch.device("cpu")

@@ -13,11 +13,12 @@ from torch import nn
 from torch.testing import assert_close
 
 from ocar_repro import KFAC
+from ocar_repro._benchmarks import metrics
 from ocar_repro._benchmarks.datasets import Dataset
 from ocar_repro._benchmarks.streams import make_stream
 from ocar_repro._cpu import compiler, training_kernel, winograd
 from ocar_repro._methods.buffer import Memory
-from ocar_repro._nn import inference, metrics
+from ocar_repro._nn import inference
 from ocar_repro._nn.kernels import use_kernels
 from ocar_repro._nn.networks import Block, ConvNorm, slim_resnet18
 

@@ -19,10 +19,10 @@ from torch import nn
 from torch.testing import assert_close
 
 from ocar_repro import OnlineLearner, Replay
-from ocar_repro._benchmarks.experiment import Experiment
 from ocar_repro._build.config import configure
 from ocar_repro._data.tensors import load_samples
 from ocar_repro._methods.methods import METHODS
+from ocar_repro._run.experiment import Experiment
 
 pytestmark = pytest.mark.usefixtures("one_thread")
 NAMES = np.array(["ash", "birch", "cedar", "elm", "fir", "gum"])

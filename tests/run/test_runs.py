@@ -12,12 +12,12 @@ from filelock import FileLock
 from PIL import Image
 
 from ocar_repro import load_runs, plots, run
-from ocar_repro._benchmarks.experiment import Experiment
 from ocar_repro._benchmarks.metrics import subsample
 from ocar_repro._build.config import configure
 from ocar_repro._methods.baselines.gdumb import GDumb
 from ocar_repro._methods.methods import METHODS
 from ocar_repro._run.bench import mid_stream, noise
+from ocar_repro._run.experiment import Experiment
 from ocar_repro.cli import main
 
 SHORT = {"benchmark": "digits", "device": "cpu", "threads": 1, "quiet": True, "stop_after_task": 2}

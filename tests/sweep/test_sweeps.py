@@ -15,9 +15,9 @@ import torch
 from bs4 import BeautifulSoup
 
 from ocar_repro import load_runs, run
-from ocar_repro._benchmarks.experiment import Experiment
 from ocar_repro._build.config import configure
 from ocar_repro._report import report, summary
+from ocar_repro._run.experiment import Experiment
 from ocar_repro._sweep import local
 from ocar_repro._sweep.grid import plan
 from ocar_repro._sweep.tuning import search_space
