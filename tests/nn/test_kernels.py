@@ -1,76 +1,18 @@
-"""Streams, memory, metrics and evaluation."""
+"""Fast inference and the CPU's kernels, against PyTorch's own layers."""
 
 import copy
 import platform
-from collections import Counter
 
-import pandas as pd
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 from torch import nn
 from torch.testing import assert_close
 
 from ocar_repro import KFAC
-from ocar_repro._benchmarks import metrics
-from ocar_repro._benchmarks.datasets import Dataset
-from ocar_repro._benchmarks.streams import make_stream
 from ocar_repro._cpu import compiler, training_kernel, winograd
-from ocar_repro._methods.buffer import Memory
 from ocar_repro._nn import inference
 from ocar_repro._nn.kernels import use_kernels
 from ocar_repro._nn.networks import Block, ConvNorm, slim_resnet18
-
-
-@given(
-    st.integers(0, 20), st.lists(st.lists(st.integers(0, 6), min_size=1, max_size=9), max_size=12)
-)
-def test_memory_holds_each_class_to_its_quota(size, batches):
-    memory, rows, history = Memory(size, (), torch.device("cpu"), torch.Generator()), {}, []
-    for batch in batches:
-        labels = [rows.setdefault(label, len(rows)) for label in batch]
-        positions = torch.arange(len(history), len(history) + len(batch)).byte()
-        history += labels
-        memory.offer(positions, torch.tensor(labels), len(rows))
-        images, stored = memory.draw(1000)
-        assert len(set(images.tolist())) == len(images) == len(memory) <= size
-        assert [history[position] for position in images] == stored.tolist()
-        for row in rows.values():
-            quota = size // len(rows) + (row < size % len(rows))
-            assert Counter(stored.tolist())[row] == min(quota, history.count(row))
-
-
-@given(st.lists(st.integers(3, 30), min_size=1, max_size=7), st.integers(1, 12), st.data())
-def test_a_stream_yields_each_image_once(sizes, batch_size, data):
-    labels = torch.arange(len(sizes)).repeat_interleave(torch.tensor(sizes))
-    dataset = Dataset(labels, labels, labels, labels, list(map(str, sizes)))
-    tasks, seed = data.draw(st.integers(1, len(sizes))), data.draw(st.integers(0, 99))
-    stream = make_stream(dataset, tasks=tasks, batch_size=batch_size, validation=0.1, seed=seed)
-    assert sorted(c for task in stream for c in task.classes) == list(range(len(sizes)))
-    for task in stream:
-        assert sorted(torch.cat([*task.batches, task.validation]).tolist()) == task.test.tolist()
-        assert set(labels[task.test].tolist()) == set(task.classes)
-        assert all(len(batch) == batch_size for batch in task.batches[:-1])
-
-
-@given(st.lists(st.integers(1, 40), min_size=1, max_size=4), st.randoms(use_true_random=False))
-def test_metrics_follow_their_definitions(lengths, random):
-    rows, means, lowest = [], [], {}
-    for k, length in enumerate(lengths, 1):
-        for _ in range(length):
-            scores = [random.randint(0, 100) for _ in range(k)]
-            means.append(sum(scores) / k)
-            rows += [(len(means), k, task, score) for task, score in enumerate(scores, 1)]
-            lowest = {
-                task: min(score, lowest.get(task, 100)) for task, score in enumerate(scores[:-1])
-            }
-    curve = pd.DataFrame(rows, columns=metrics.CURVE_COLUMNS)
-    worst = scores[-1] / k + (1 - 1 / k) * sum(lowest.values()) / max(1, k - 1)
-    assert metrics.average_anytime_accuracy(curve) == pytest.approx(sum(means) / len(means))
-    assert metrics.worst_case_accuracy(curve) == pytest.approx(worst)
-    for schedule in ("sparse", "tasks"):
-        assert metrics.worst_case_accuracy(metrics.subsample(curve, schedule)) >= worst - 1e-9
 
 
 def view(images):
@@ -189,15 +131,3 @@ def test_a_kernel_that_was_cut_short_is_built_again(tmp_path):
     (kept,) = tmp_path.rglob("*.so")
     kept.write_bytes((whole := kept.read_bytes())[: len(whole) // 2])
     assert compiler.compile_c(source).answer() == 42 and kept.read_bytes() == whole
-
-
-def test_a_memory_and_its_state_grow_with_what_is_stored():
-    memory = Memory(2000, (1024, 1024, 3), torch.device("cpu"), torch.Generator())
-    images = torch.arange(12, dtype=torch.uint8).view(-1, 1, 1, 1).expand(-1, 1024, 1024, 3)
-    for batch in images.split(4):
-        memory.offer(batch, torch.zeros(4, dtype=torch.long), 1)
-    state = memory.state_dict()
-    assert len(memory.images) <= 24 and state["images"].untyped_storage().nbytes() == 12 * 3 << 20
-    memory = Memory(2000, (1024, 1024, 3), torch.device("cpu"), torch.Generator())
-    memory.load_state_dict(state)
-    assert sorted(memory.draw(99)[0][:, 0, 0, 0].tolist()) == list(range(12))
