@@ -11,13 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from ._curvature.kfac import KFAC
-from ocar_repro._curvature.optimizer import (
-    ModelSGD,
-    count_classes,
-    require_mask,
-    require_new,
-    require_number,
-)
+from ._curvature.optimizer import OCARBase, require_mask, require_new, require_number
 from ._curvature.outputs import logits_in
 from ._gpu.host import on_host
 
@@ -68,8 +62,8 @@ class OCARPreconditioner:
         self.steps += 1
 
 # %% ../nbs/1_book/08_optimizer.ipynb #95ad91cf
-class OCAROptimizer(ModelSGD):
-    """Online Curvature-Aware Replay (Urettini and Carta, 2025), as a PyTorch optimiser.
+class OCAROptimizer(OCARBase):
+    """Online Curvature-Aware Replay (OCAR), as a PyTorch optimiser.
 
     Call `update` before `backward`, and `step` after it. The paper takes three steps on each
     incoming batch, and updates the curvature on the first. The defaults are its values for
@@ -87,6 +81,19 @@ class OCAROptimizer(ModelSGD):
         weight_decay: Likewise. It is not preconditioned.
         params: Parameter groups, as for any optimiser. By default, all of the model.
         options: Go to `KFAC`, such as `likelihood` and `seed`. That object is `optimizer.kfac`.
+
+    For example, with a batch of new samples and one from a replay buffer:
+
+    ```python
+    optimizer = OCAROptimizer(model, classes_per_task=5)
+    logits = model(torch.cat([x_new, x_replay]))
+    optimizer.update(logits, new=len(x_new))
+    optimizer.zero_grad()
+    F.cross_entropy(logits, torch.cat([y_new, y_replay])).backward()
+    optimizer.step()
+    ```
+
+    Paper: [Urettini and Carta (2025)](https://arxiv.org/abs/2502.01866).
     """
 
     def __init__(
@@ -104,17 +111,10 @@ class OCAROptimizer(ModelSGD):
         params: Iterable[Any] | None = None,
         **options: Any,
     ) -> None:
-        super().__init__(model, params, lr, momentum, weight_decay)
-        if classes_per_task is not None:
-            classes_per_task = require_number("classes_per_task", classes_per_task)
-        self.classes_per_task = classes_per_task
+        super().__init__(model, params, lr, momentum, weight_decay, classes_per_task)
         growth = require_number("damping_growth", damping_growth, may_be_zero=True)
         kfac = KFAC(model, lr if damping is None else damping, fisher, ema=ema, **options)
-        self.preconditioner = OCARPreconditioner(kfac, growth)
-
-    @property
-    def kfac(self) -> KFAC:
-        return self.preconditioner.kfac
+        self.preconditioner: OCARPreconditioner = OCARPreconditioner(kfac, growth)
 
     def update(
         self,
@@ -140,11 +140,15 @@ class OCAROptimizer(ModelSGD):
         """
         self.follow_model()
         logits = logits_in(logits, class_axis)
-        new, mask = require_new(new, len(logits)), require_mask(mask, len(logits))
-        weight = self._replay_weight(logits, classes, replay_weight) if new < len(logits) else 1.0
-        # A classifier's head may have a single column so far, which KFAC would refuse.
-        is_declared = class_axis is not None or (self.classes_per_task and logits.ndim == 2)
-        self.preconditioner.update(logits, new, weight, -1 if is_declared else None, mask)
+        new = require_new(new, len(logits))
+        mask = require_mask(mask, len(logits))
+        if new == len(logits):
+            weight = 1.0
+        elif replay_weight is not None:
+            weight = require_number("replay_weight", replay_weight)
+        else:
+            weight = weight_of_replay(*self._class_counts(logits, classes))
+        self.preconditioner.update(logits, new, weight, self._class_axis(logits, class_axis), mask)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         "Precondition the gradients in place, and take a step. Returns what `closure` does."
@@ -153,39 +157,3 @@ class OCAROptimizer(ModelSGD):
         self.preconditioner.precondition()
         self.sgd_step()
         return loss
-
-    def _replay_weight(self, logits: Tensor, classes: int | None, given: float | None) -> float:
-        if given is not None:
-            return require_number("replay_weight", given)
-        if self.classes_per_task is None:
-            raise ValueError(
-                "how much should a replayed row weigh? Give the optimiser classes_per_task, or "
-                "give update a replay_weight (1 weighs it as a new row)"
-            )
-        seen = count_classes(logits) if classes is None else require_number("classes", classes)
-        return weight_of_replay(seen, self.classes_per_task)
-
-    def state_dict(self) -> dict[str, Any]:
-        "SGD's state, with the curvature and the schedules under the key `ocar`."
-        ocar = vars(self.preconditioner) | {"kfac": self.kfac.state_dict()}
-        ocar |= {"format": 1, "classes_per_task": self.classes_per_task}
-        return super().state_dict() | {"ocar": ocar}
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        "Go on from `state_dict`, hyperparameters included. If it is refused, nothing changes."
-        if (ocar := state_dict.get("ocar", {})).get("format") != 1:
-            raise ValueError("expected the state of an OCAROptimizer, in format 1")
-        before = super().state_dict()
-        super().load_state_dict(state_dict)
-        try:
-            self.kfac.load_state_dict(ocar["kfac"])
-        except ValueError:
-            super().load_state_dict(before)
-            raise
-        self.classes_per_task = ocar["classes_per_task"]
-        for name in ("first_damping", "damping_growth", "steps"):
-            setattr(self.preconditioner, name, ocar[name])
-
-    def __getstate__(self) -> dict[str, Any]:
-        ours = {"preconditioner": self.preconditioner, "classes_per_task": self.classes_per_task}
-        return super().__getstate__() | ours

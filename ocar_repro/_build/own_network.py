@@ -1,11 +1,17 @@
-"""A user's own network."""
+"""Splitting a user's classifier into `features` and `head`.
 
-from collections.abc import Mapping
+Its last declared layer need not be the last one called, so we run it once and see which `Linear`
+produces the logits. The cut is made in a copy that shares the weights. Where the network does more
+after that layer, such as dividing by a temperature or returning a dictionary, it is left whole, and
+its features are read off as they enter the layer.
+"""
+
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from ocar_repro._curvature.outputs import find_logits
 from ocar_repro._nn.inference import evaluating
 from ocar_repro._nn.networks import Classifier, copy_of
 
@@ -16,18 +22,15 @@ _ENDING = (
 )
 
 
-def _logits_in(output: Any) -> Tensor:
-    "The logits in a tensor, a dictionary, a Hugging Face output or a tuple."
-    if isinstance(output, Mapping):
-        named = [key for key in ("logits", "out", "output") if key in output]
-        if not named and len(output) != 1:
-            raise ValueError(f"the network returns {list(output)}: call its logits 'logits'")
-        output = output[(named or list(output))[0]]
-    output = getattr(output, "logits", output)
-    output = output[0] if isinstance(output, tuple | list) else output
-    if not isinstance(output, Tensor) or output.ndim != 2:
+def _main_logits(output: Any) -> Tensor:
+    "The network's logits, which must be a table of samples by classes."
+    try:
+        (logits,) = find_logits(output, main_only=True)
+    except TypeError:
+        raise ValueError(_ENDING) from None
+    if logits.ndim != 2:
         raise ValueError(_ENDING)
-    return output
+    return logits
 
 
 class _InputOf(nn.Module):
@@ -35,7 +38,8 @@ class _InputOf(nn.Module):
 
     def __init__(self, network: nn.Module, name: str) -> None:
         super().__init__()
-        self.network, self.name = network, name
+        self.network = network
+        self.name = name
 
     def forward(self, x: Tensor) -> Tensor:
         received: list[Tensor] = []
@@ -46,17 +50,19 @@ class _InputOf(nn.Module):
 
 
 class _Whole(Classifier):
+    "A classifier whose logits come from the whole network, which does more after its head."
+
     def forward(self, x: Tensor) -> Tensor:
-        return _logits_in(self.features.get_submodule("network")(x))
+        return _main_logits(self.features.get_submodule("network")(x))
 
 
 def _only_rescales(body: nn.Module, layer: nn.Module, example: Tensor, shape: torch.Size) -> bool:
     "Whether the logits are the output of `layer`, up to a positive scale and a shift of each row."
     shape = shape if shape[1] > 1 else torch.Size([shape[0], 8])  # as it will be, once grown
-    made_up = 3 * torch.randn(shape, generator=torch.Generator().manual_seed(0))
-    with layer.register_forward_hook(lambda _, __, y: made_up.to(y, copy=True)):
-        logits = _logits_in(body(example)).float().cpu()
-    ours, theirs = (z - z.mean(1, keepdim=True) for z in (made_up, logits))
+    planted = 3 * torch.randn(shape, generator=torch.Generator().manual_seed(0))
+    with layer.register_forward_hook(lambda _, __, y: planted.to(y, copy=True)):
+        logits = _main_logits(body(example)).float().cpu()
+    ours, theirs = (z - z.mean(1, keepdim=True) for z in (planted, logits))
     return bool(ours.flatten() @ theirs.flatten() > 0.9999 * ours.norm() * theirs.norm())
 
 
@@ -75,7 +81,7 @@ def _find_head(body: nn.Module, example: Tensor) -> tuple[str, bool]:
         raise ValueError(f"the network cannot take a batch of shape {shape}: {error}") from error
     for hook in hooks:
         hook.remove()
-    logits = _logits_in(output)
+    logits = _main_logits(output)
     for layer, y, version in reversed(calls):
         is_single = sum(other is layer for other, _, _ in calls) == 1
         if y is output and y._version == version and is_single:
@@ -86,7 +92,14 @@ def _find_head(body: nn.Module, example: Tensor) -> tuple[str, bool]:
 
 
 def _set_training_modes(body: nn.Module) -> None:
-    is_for_inference, follows_frozen = not body.training, None
+    """Switch a network that was loaded for inference to training, but keep what is frozen frozen.
+
+    A module whose parameters are all frozen keeps its mode. If it has running statistics it is put
+    in eval mode, so that they do not move either. A layer without parameters goes with the one
+    before it.
+    """
+    is_for_inference = not body.training
+    follows_frozen = None
     for module in body.modules():
         trains = [parameter.requires_grad for parameter in module.parameters()]
         is_frozen = not any(trains) if trains else bool(follows_frozen)
@@ -103,7 +116,7 @@ def _contiguous(_: nn.Module, inputs: tuple[Tensor]) -> Tensor:
 
 
 def _main_output(_: nn.Module, __: object, output: Any) -> Tensor:
-    return _logits_in(output)  # in training, some networks add auxiliary logits
+    return _main_logits(output)  # in training, some networks add auxiliary logits
 
 
 def _densify(parameter: Tensor) -> None:
@@ -136,7 +149,9 @@ def split_off_head(network: nn.Module, example: Tensor, classes: int) -> Classif
         parent, _, child = name.rpartition(".")
         setattr(body.get_submodule(parent), child, nn.Identity())
         body.register_forward_hook(_main_output)
-    features = (body if name else nn.Identity()) if is_last else _InputOf(body, name)
-    model = (Classifier if is_last else _Whole)(features, head.in_features, classes)
+    if is_last:
+        model = Classifier(body if name else nn.Identity(), head.in_features, classes)
+    else:
+        model = _Whole(_InputOf(body, name), head.in_features, classes)
     model.head = head
     return model

@@ -26,8 +26,10 @@ _ARRANGING = _RESHAPES | _PICKS | _MOVES | _COPIES
 def _search(start: State, following: Callable[[State], Iterable[State]]) -> Iterator[State]:
     stack, seen = [start], {start}
     while stack:
-        yield (state := stack.pop())
-        stack += (new := set(following(state)) - seen)
+        state = stack.pop()
+        yield state
+        new = set(following(state)) - seen
+        stack += new
         seen |= new
 
 
@@ -46,7 +48,8 @@ def last_operations(logits: Tensor) -> set[str]:
 
 # %% ../../nbs/9_source/04_curvature/09_axes.ipynb #42d23b39
 def _folds(edge: Edge, source: Edge, calls: list[Call]) -> bool:
-    name, after, before = operation(edge[0]), shape_at(*edge), shape_at(*source)
+    name = operation(edge[0])
+    before, after = shape_at(*source), shape_at(*edge)
     if name in ("Index", "MaskedSelect") and len(before) > len(after) > 0:
         pairs = len(getattr(edge[0], "_raw_saved_indices", ())) > 1
         return not (pairs and after[0] in before[:2])  # as in z[range(N), last]
@@ -63,7 +66,8 @@ def origin_of_rows(logits: Tensor, calls: list[Call]) -> tuple[bool, bool]:
     "Whether the first axis of `logits` may hold positions, and whether some were left out."
 
     def following(edge: Edge) -> Iterator[Edge]:
-        name, shape = operation(edge[0]), shape_at(*edge)
+        name = operation(edge[0])
+        shape = shape_at(*edge)
         for source in sources(edge[0]) if name != "T" else ():  # a weight comes in transposed
             before = shape_at(*source)
             regrouped = name in _RESHAPES and before[:1] != shape[:1]
@@ -80,7 +84,9 @@ def origin_of_rows(logits: Tensor, calls: list[Call]) -> tuple[bool, bool]:
 # %% ../../nbs/9_source/04_curvature/09_axes.ipynb #974b8a7d
 def _axis_before(edge: Edge, axis: int, source: Edge) -> int | None:
     "The axis of `source` that became `axis`, if we can tell."
-    node, name, after, before = edge[0], operation(edge[0]), shape_at(*edge), shape_at(*source)
+    node = edge[0]
+    name = operation(node)
+    before, after = shape_at(*source), shape_at(*edge)
     if name in _RESHAPES and math.prod(before) == math.prod(after):
         stride, span = math.prod(after[axis + 1 :]), math.prod(after[axis:])
         for old in reversed(range(len(before))):
@@ -107,7 +113,8 @@ def follow_last_axis(logits: Tensor, calls: list[Call]) -> tuple[bool, bool]:
 
     def following(state: tuple[Edge, int]) -> Iterator[tuple[Edge, int]]:
         edge, axis = state
-        name, shape = operation(edge[0]), shape_at(*edge)
+        name = operation(edge[0])
+        shape = shape_at(*edge)
         if edge[0] in features or name in ("Convolution", "Addmm", "Mm"):
             arrivals.append(axis == features.get(edge[0], 1) % len(shape))
             return

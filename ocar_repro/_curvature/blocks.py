@@ -34,7 +34,8 @@ class Block:
     @property
     def shape(self) -> tuple[int, int, int]:
         "Groups, and the outputs and columns of each."
-        weight, groups = self.layers[0].weight, getattr(self.layers[0], "groups", 1)
+        weight = self.layers[0].weight
+        groups = getattr(self.layers[0], "groups", 1)
         weight = weight.T if is_transposed(self.layers[0]) else weight
         features = 0 if self.weight is None else weight.shape[1:].numel()
         return groups, len(weight) // groups, features + len(self.biases)
@@ -71,7 +72,7 @@ class Block:
         gradients = [torch.zeros_like(p) if p.grad is None else p.grad for p in self.parameters]
         self.multiply_(G_inverse, A_inverse, gradients)
 
-
+# %% ../../nbs/9_source/04_curvature/05_blocks.ipynb #14f5edf3
 def find_blocks(model: nn.Module) -> dict[str, Block]:
     "The model's blocks, each under the name of its first layer."
     users: dict[Tensor, dict[str, Layer]] = defaultdict(dict)
@@ -126,6 +127,7 @@ class Curvature:
         return (*self.G.shape, self.A.shape[1]) == block.shape
 
     def tensors(self) -> list[Tensor]:
+        "Every tensor that it holds."
         return [band for matrix in vars(self).values() for band in matrix.bands]
 
     def to(self, device: torch.device) -> "Curvature":
@@ -136,6 +138,7 @@ class Curvature:
 
 
 def same_form(one: Symmetric, other: Symmetric) -> bool:
+    "Whether two factors can be added."
     return one.shape == other.shape and one.is_diagonal == other.is_diagonal
 
 # %% ../../nbs/9_source/04_curvature/05_blocks.ipynb #08f932f3

@@ -39,6 +39,7 @@ _RULES: dict[str, tuple[Callable[[Any], bool], str]] = {
 
 
 def check_options(options: Mapping[str, Any]) -> None:
+    "Refuse an option that is out of its range."
     for name, (holds, rule) in _RULES.items():
         try:
             valid = holds(options[name])
@@ -49,12 +50,16 @@ def check_options(options: Mapping[str, Any]) -> None:
 
 
 def check_seed(seed: object) -> None:
+    "Refuse a seed that a generator cannot take."
     if seed is not None and not (isinstance(seed, int) and -(2**63) <= seed < 2**64):
         raise ValueError(f"seed must be an int of at most 64 bits, not {seed!r}")
 
 
 def check_sizes(blocks: Mapping[str, Block], max_size: int) -> None:
-    for name, block in blocks.items() if max_size > _LONGEST_SIDE else ():
+    "Refuse a full factor that is too large to hold."
+    if max_size <= _LONGEST_SIDE:
+        return
+    for name, block in blocks.items():
         for side in block.shape[1:]:
             if _LONGEST_SIDE < side <= max_size:
                 raise ValueError(
@@ -64,19 +69,21 @@ def check_sizes(blocks: Mapping[str, Block], max_size: int) -> None:
 
 
 def check_passes(outputs: int) -> None:
+    "Refuse an exact Fisher that takes too many backward passes."
     if outputs > _MOST_PASSES:
         raise ValueError(
             f"fisher='exact' would take {outputs:,} backward passes, and the limit is "
             f"{_MOST_PASSES:,}: use fisher='probe'"
         )
 
-
+# %% ../../nbs/9_source/04_curvature/13_checks.ipynb #d1665427
 def _is_wrapped(module: nn.Module) -> bool:
     is_layer = isinstance(module, Layer) or is_transposed(module)
     return is_layer and not {"weight", "bias"} <= module._parameters.keys()
 
 
 def check_layers(model: nn.Module, stored: Mapping[str, Curvature | Sums]) -> None:
+    "Refuse `stored` factors that do not fit the layers of `model`."
     layers = dict(model.named_modules())
     # Reading `weight` itself would advance the power iteration of a spectral norm.
     weights = {name: layer._parameters.get("weight") for name, layer in layers.items()}
@@ -108,6 +115,7 @@ _SQUASHED = {
 def check_likelihood(
     logits: Tensor, calls: list[Call], likelihood: str, guessed_axis: bool
 ) -> None:
+    "Refuse outputs that cannot be the logits of this `likelihood`."
     if likelihood == "gaussian":
         return
     last, *others = last_operations(logits) or {""}
@@ -173,10 +181,11 @@ def _why_no_call(tracer: Tracer, logits: Tensor, blocks: Mapping[str, Block]) ->
         return "DataParallel runs copies of them, so use DistributedDataParallel"
     return "they got no rows, or their weights were used without a call of the form layer(x)"
 
-
+# %% ../../nbs/9_source/04_curvature/13_checks.ipynb #b2e7a33d
 def require_calls(
     tracer: Tracer, logits: Tensor, calls: list[Call], blocks: Mapping[str, Block]
 ) -> None:
+    "Refuse logits whose layers were not traced, and say why."
     covered = {layer for block in blocks.values() for layer in block.layers}
     if not any(call.layer in covered for call in calls):
         raise ValueError(
@@ -201,8 +210,9 @@ def _compiled_parameters(logits: Tensor) -> set[Tensor]:
     parents = [parent for node in compiled for parent, _ in sources(node)]
     return {parent.variable for parent in parents if hasattr(parent, "variable")}
 
-
+# %% ../../nbs/9_source/04_curvature/13_checks.ipynb #8931de3f
 def require_finite(sums: Mapping[str, Sums], z: Tensor) -> None:
+    "Refuse NaN or infinity in the sums, or in the logits `z`, where −∞ is a mask."
     # No entry of a semi-definite matrix exceeds its trace.
     traces = [(s.G.diagonal().sum() + s.A.diagonal().sum()).to(z.device) for s in sums.values()]
     finite = torch.stack([(z < math.inf).all(), *(trace.isfinite() for trace in traces)]).tolist()

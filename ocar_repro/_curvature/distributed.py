@@ -16,7 +16,8 @@ from .blocks import Block, Sums
 
 # %% ../../nbs/9_source/04_curvature/12_distributed.ipynb #c0dbad01
 def _zeros(block: Block, max_size: int) -> list[Tensor]:
-    (groups, *sides), like = block.shape, block.parameters[0]
+    groups, *sides = block.shape
+    like = block.parameters[0]
     shapes = [(groups, side) if side > max_size else (groups, side, side) for side in sides]
     dtype = torch.promote_types(like.dtype, torch.float32)
     return [like.new_zeros(shape, dtype=dtype) for shape in shapes]
@@ -29,7 +30,8 @@ def pool_(
     max_size: int,
 ) -> None:
     "Replace this rank's sums for the layers in `wrapper` by those of all its ranks."
-    inside, group = set(wrapper.modules()), wrapper.process_group
+    inside = set(wrapper.modules())
+    group = wrapper.process_group
     blocks = {name: block for name, block in blocks.items() if block.layers[0] in inside}
     own: dict[str, Sums] = {}
     counts = torch.zeros(len(blocks), 3, dtype=torch.int64, device=wrapper.device)
@@ -55,6 +57,7 @@ def pool_(
 # %% ../../nbs/9_source/04_curvature/12_distributed.ipynb #4d60cc50
 @contextmanager
 def unnoticed_by(wrappers: Iterable[DistributedDataParallel]) -> Iterator[None]:
+    "Backward passes in this block do not count as the first of a static graph."
     flag = "_static_graph_delay_allreduce_enqueued"
     waiting = [wrapper for wrapper in wrappers if getattr(wrapper, flag, None) is False]
     for wrapper in waiting:

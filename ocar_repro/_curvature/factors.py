@@ -47,7 +47,7 @@ def patches(layer: Layer, x: Tensor) -> tuple[Tensor, int]:
         x = x.unfold(axis, dilation * (size - 1) + 1, stride)[..., ::dilation]
     return x.movedim(axes + 2, -1), axes + 1
 
-
+# %% ../../nbs/9_source/04_curvature/02_factors.ipynb #acf037a2
 def input_rows(layer: Layer, x: Tensor, sample: Tensor | None = None) -> Tensor:
     "The patches as (groups, rows, features); only the rows numbered `sample`, if given."
     view, positions = patches(layer, x)

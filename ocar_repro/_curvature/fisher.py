@@ -36,7 +36,8 @@ class OutputFisher:
             variance = logits.sigmoid() * (-logits).sigmoid()
         else:
             variance = torch.ones_like(logits)
-        self.diagonal, self.root_weights = weights * variance, weights.sqrt()
+        self.diagonal = weights * variance
+        self.root_weights = weights.sqrt()
 
     def root_times(self, direction: Tensor) -> Tensor:
         "√w S ε for every sample, ε being `direction`."
@@ -51,7 +52,8 @@ class OutputFisher:
             yield from (self.root_times(outputs == c) for c in range(len(outputs)))
             return
         groups = min(self.positions, max(1, _PASSES // len(outputs)))
-        signs, membership = self._signs(generator), self._places()[:, None] % groups
+        signs = self._signs(generator)
+        membership = self._places()[:, None] % groups
         for group in range(groups):
             chosen = signs * (membership == group)
             yield from (self.root_times(chosen * (outputs == c)) for c in range(len(outputs)))
@@ -66,14 +68,17 @@ class OutputFisher:
         return (counts - 1).clamp(min=0).flatten()
 
     def _signs(self, generator: torch.Generator) -> Tensor:
-        outputs, device = self.diagonal.shape[1], self.diagonal.device
+        outputs = self.diagonal.shape[1]
+        device = self.diagonal.device
         if self.positions == 1:
             return on_host(
                 lambda: 2 * torch.randint(2, (outputs,), generator=generator) - 1, device
             )
         draw = partial(_draw_signs, outputs + 2 * self.positions, generator)
-        signs, places = on_host(draw, device), self._places()
-        r, u = signs[outputs::2], torch.cat([signs[:outputs], signs[outputs + 1 :: 2]])
+        signs = on_host(draw, device)
+        places = self._places()
+        r = signs[outputs::2]
+        u = torch.cat([signs[:outputs], signs[outputs + 1 :: 2]])
         return r[places, None] * u.unfold(0, outputs, 1)[places]
 
 

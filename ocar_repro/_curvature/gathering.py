@@ -5,7 +5,7 @@ __all__ = ['widened', 'send_back', 'gather']
 
 # %% ../../nbs/9_source/04_curvature/06_gathering.ipynb #b941eda1
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
@@ -74,7 +74,8 @@ def _sample_of_rows(
     call: Call, block: Block, predictions: int, generator: torch.Generator
 ) -> Tensor | None:
     "The numbers of the rows that stand for all of this call's, or None if it has few."
-    rows, enough = math.prod(call.positions), max(2048, 4 * block.shape[2], predictions)
+    rows = math.prod(call.positions)
+    enough = max(2048, 4 * block.shape[2], predictions)
     if rows <= enough:
         return None
     device = call.layer.weight.device
@@ -85,7 +86,8 @@ def _input_sum(
     call: Call, block: Block, sample: Tensor | None, kept: Tensor | None, max_size: int
 ) -> tuple[Symmetric, int | Tensor]:
     "Σ aaᵀ over the rows of one call, or over those that are `kept`, and their number."
-    x, rows = call.read_input(), math.prod(call.positions)
+    x = call.read_input()
+    rows = math.prod(call.positions)
     is_whole = sample is None and kept is None and not block.biases and block.shape[2] <= max_size
     if is_whole and has_overlapping_patches(call.layer, x):
         return gram_of_patches(widened(x)), rows
@@ -127,16 +129,17 @@ class _Totals:
         self.owner = {layer: name for name, block in self.blocks.items() for layer in block.layers}
 
     def add_to_G(self, call: Call, rows: Tensor, term: Symmetric) -> None:
-        name, padding = self.owner[call.layer], self.padding
+        name = self.owner[call.layer]
         if name in self.G:
             self.G[name] += term
         else:
             self.G[name] = term
         so_far = self.reached.get(call)
-        self.reached[call] = padding.reached(call, rows, so_far) if padding else None
+        self.reached[call] = self.padding.reached(call, rows, so_far) if self.padding else None
 
     def add_to_A(self, call: Call, sample: Tensor | None, samples: int | Tensor) -> None:
-        name, kept = self.owner[call.layer], self.reached[call]
+        name = self.owner[call.layer]
+        kept = self.reached[call]
         if self.padding and kept is not None:
             kept = self.padding.kept(call, kept)
         A, rows = _input_sum(call, self.blocks[name], sample, kept, self.max_size)
@@ -148,7 +151,7 @@ class _Totals:
         sums.rows = sums.rows + rows
         sums.is_head |= call.is_head
 
-
+# %% ../../nbs/9_source/04_curvature/06_gathering.ipynb #11354f33
 def gather(
     logits: Tensor,
     fisher: OutputFisher,
@@ -160,12 +163,15 @@ def gather(
     padding: Padding | None = None,
 ) -> dict[str, Sums]:
     "The sums of every block behind `logits`."
-    totals, predictions = _Totals(blocks, max_size, padding), len(fisher.diagonal)
+    totals = _Totals(blocks, max_size, padding)
+    predictions = len(fisher.diagonal)
     samples = padding.count() if padding else predictions
     calls = [call for call in calls if call.layer in totals.owner]
     heads = [call for call in calls if call.is_logits]
     body = [call for call in calls if not call.is_logits]
-    vectors = [] if not body else fisher.exact(generator) if exact else [fisher.probe(generator)]
+    vectors: Iterable[Tensor] = []
+    if body:
+        vectors = fisher.exact(generator) if exact else [fisher.probe(generator)]
     chosen = {
         call: _sample_of_rows(call, blocks[totals.owner[call.layer]], predictions, generator)
         for call in calls

@@ -7,7 +7,6 @@ __all__ = ['hook_before', 'hook_after', 'unhook']
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable
-from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -29,14 +28,9 @@ class _Hook:
         method = self.method()
         return method(*arguments) if method and torch.is_grad_enabled() else None
 
-
-def _is_ours(hook: object) -> bool:
-    # In a model that version 0.1.0 saved, our hooks have become `nullcontext().__exit__`.
-    return isinstance(hook, _Hook) or type(getattr(hook, "__self__", None)) is nullcontext
-
-
+# %% ../../nbs/9_source/04_curvature/10_hooks.ipynb #2b7ad3c3
 def _without_ours(table: dict[int, Any], hooks: dict[int, Any], protocol: int) -> tuple[Any, ...]:
-    others = [(key, value) for key, value in table.items() if not _is_ours(hooks.get(key))]
+    others = [(key, value) for key, value in table.items() if not isinstance(hooks.get(key), _Hook)]
     return OrderedDict, (), None, None, iter(others)
 
 
@@ -46,22 +40,26 @@ def _tables(handle: RemovableHandle) -> list[Any]:
 
 
 def _hidden(handle: RemovableHandle) -> RemovableHandle:
-    for table in (tables := _tables(handle)):
+    tables = _tables(handle)
+    for table in tables:
         table.__reduce_ex__ = partial(_without_ours, table, tables[0])
     return handle
 
 
 def hook_before(module: nn.Module, method: Callable[..., Any]) -> RemovableHandle:
+    "A forward pre-hook that copies of `module` do not inherit."
     return _hidden(module.register_forward_pre_hook(_Hook(method)))
 
 
 def hook_after(module: nn.Module, method: Callable[..., Any]) -> RemovableHandle:
+    "A forward hook that runs first, and that copies of `module` do not inherit."
     return _hidden(module.register_forward_hook(_Hook(method), prepend=True, with_kwargs=True))
 
 
 def unhook(handle: RemovableHandle) -> None:
+    "Remove the hook, and with the last of ours every trace of them."
     handle.remove()
     tables = _tables(handle)
-    if None not in tables and not any(map(_is_ours, tables[0].values())):
+    if None not in tables and not any(isinstance(hook, _Hook) for hook in tables[0].values()):
         for table in tables:
             vars(table).pop("__reduce_ex__", None)

@@ -24,9 +24,11 @@ class Factors(NamedTuple):
 
 
 def factors_of(block: Block, curvature: Curvature) -> Factors:
-    G, A = curvature.G.dense().clone(), curvature.A.dense()
-    order, layer = torch.arange(A.shape[1], device=A.device), block.layers[0]
-    if block.weight is not None and isinstance(layer, Conv):
+    "Copies of the factors, in the order of the layer's own weight."
+    G = curvature.G.dense().clone()
+    A = curvature.A.dense()
+    order = torch.arange(A.shape[1], device=A.device)
+    if block.weight is not None and isinstance(block.layers[0], Conv):
         channels, features = block.weight.shape[1], block.weight[0].numel()
         order = torch.cat([order[:features].view(-1, channels).T.flatten(), order[features:]])
     A = A[:, order] if curvature.A.is_diagonal else A[:, order][:, :, order]
@@ -69,7 +71,8 @@ def multiply(
     model: nn.Module, matrices: Iterable[tuple[Block, Bands, Bands]], vector: Mapping[str, Tensor]
 ) -> dict[str, Tensor]:
     "The entries of the product with `vector`, for those of its names that have a block."
-    names, products = _names_in(vector, model), {}
+    names = _names_in(vector, model)
+    products = {}
     for block, G, A in matrices:
         if not any(p in names for p in block.parameters):
             continue
@@ -82,7 +85,7 @@ def multiply(
                 products[names[p]] = product
     return products
 
-
+# %% ../../nbs/9_source/04_curvature/16_reading.ipynb #847ac22f
 def _names_in(vector: Mapping[str, Tensor], model: nn.Module) -> dict[Tensor, str]:
     "The name under which `vector` has each parameter."
     if not isinstance(vector, Mapping):

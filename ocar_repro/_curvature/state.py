@@ -27,6 +27,7 @@ OPTIONS: dict[str, Callable[[Any], Any]] = {
 
 
 def store_curvature(curvature: Curvature) -> dict[str, Any]:
+    "A block's averaged factors and inverses, as tensors."
     return {
         "G": curvature.G.dense(),
         "A": curvature.A.dense(),
@@ -36,12 +37,14 @@ def store_curvature(curvature: Curvature) -> dict[str, Any]:
 
 
 def read_curvature(stored: Mapping[str, Any], version: int) -> Curvature:
+    "The reverse of `store_curvature`, for a state of this format `version`."
     bands = [[stored[key]] if version == 1 else stored[key] for key in ("G_inverse", "A_inverse")]
     inverses = [Inverse(list(each)).to(stored["G"].device) for each in bands]
     return Curvature(Symmetric.of(stored["G"]), Symmetric.of(stored["A"]), *inverses)
 
 
 def store_sums(sums: Sums) -> dict[str, Any]:
+    "A copy of a block's pending sums, as tensors and plain values."
     return {
         "G": sums.G.dense().clone(),  # the next update adds to it in place
         "A": sums.A.dense().clone(),
@@ -52,6 +55,7 @@ def store_sums(sums: Sums) -> dict[str, Any]:
 
 
 def read_sums(stored: Mapping[str, Any]) -> Sums:
+    "The reverse of `store_sums`."
     G, A = Symmetric.of(stored["G"]), Symmetric.of(stored["A"])
     return Sums(G, A, stored["rows"], stored["samples"], stored["is_head"])
 

@@ -11,6 +11,7 @@ from torch.nn.utils import parametrizations, prune
 from torch.testing import assert_close
 
 from ocar_repro import run
+from ocar_repro._build.own_network import split_off_head
 from ocar_repro._methods.methods import METHODS
 
 TRAINING = [name for name in METHODS if name != "ranpac"]  # which moves no weight
@@ -83,6 +84,21 @@ def test_sparse_gradients_train_as_dense_ones(method):
     assert_close(*(network.state_dict() for network in networks))
 
 
+class Tempered(nn.Sequential):
+    def forward(self, x):
+        return {"logits": super().forward(x) / 0.1}
+
+
+@pytest.mark.parametrize(("kind", "scale"), [(nn.Sequential, 1), (Tempered, 10)])
+def test_a_split_network_gives_its_own_logits_and_the_input_of_its_head(kind, scale):
+    layers = [nn.Flatten(), nn.Linear(12, 7), nn.ReLU(), nn.Linear(7, 4)]
+    plain, x = nn.Sequential(*layers), torch.randn(5, 3, 2, 2)
+    split = split_off_head(kind(*layers), x, classes=4)
+    assert split.head.weight is layers[3].weight
+    assert_close(split.features(x), plain[:3](x))
+    assert_close(split(x), scale * plain(x))
+
+
 class Ending(nn.Module):
     def __init__(self, ending):
         super().__init__()
@@ -125,6 +141,8 @@ def test_a_head_with_a_temperature_is_scored_as_it_predicts(ending):
     [
         (lambda: Ending(lambda z, _: z.sigmoid()), "remove any softmax"),
         (lambda: Ending(lambda z, _: z.relu_()), "remove any softmax"),
+        (lambda: Ending(lambda z, _: {"logits": None}), "return its logits"),
+        (lambda: Ending(lambda z, _: z[:, None]), "return its logits"),
         (lambda: Ending(lambda z, _: {"a": z, "b": z}), "call its logits 'logits'"),
         (lambda: small().requires_grad_(False), "every parameter of the network is frozen"),
         (lambda: torch.jit.trace(small(), pictures()[0]), "plain nn.Module"),

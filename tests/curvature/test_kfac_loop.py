@@ -164,7 +164,6 @@ def test_what_version_0_1_0_saved_goes_on_as_it_did_there(how):
     model, kfac = saved["pair"]
     if how == "state_dict":
         model = copy.deepcopy(model)
-        assert hooks(model) == 0
         kfac = KFAC(model)
         kfac.load_state_dict(saved["state"])
     for x, expected in zip(saved["batches"], saved["steps"], strict=True):

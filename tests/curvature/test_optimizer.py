@@ -226,7 +226,7 @@ def test_a_user_s_method_on_ocar_takes_the_stream_s_classes_per_task(tmp_path):
         ("_curvature.blocks", "kron_multiply"),
         ("_curvature.kronecker", "damping_ratio"),
         ("_curvature.kronecker", "share_damping"),
-        ("_learners.parts.ocar", "weight_of_replay"),
+        (Ocar.__module__.removeprefix("ocar_repro."), "weight_of_replay"),
         ("optim", "damping_after"),
     ],
 )
