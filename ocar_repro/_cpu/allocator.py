@@ -10,16 +10,19 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 # %% ../../nbs/9_source/02_cpu/07_allocator.ipynb #7acd01e9
-_BLOCK, _BLOCKS = 16 << 20, 120
+_BLOCK = 16 << 20  # bytes
+_BLOCKS = 120
 
 
 @contextmanager
 def keeping_freed_memory() -> Iterator[None]:
+    "In this block, glibc reuses freed memory and does not hand it back. Elsewhere, nothing."
     if platform.libc_ver()[0] != "glibc":
         yield
         return
     libc = ctypes.CDLL(None)
-    libc.malloc.restype, libc.free.argtypes = ctypes.c_void_p, [ctypes.c_void_p]
+    libc.malloc.restype = ctypes.c_void_p
+    libc.free.argtypes = [ctypes.c_void_p]
     libc.free(libc.malloc(_BLOCK + 4096))  # glibc maps a size apart until one has been freed
     *gap, highest = sorted(libc.malloc(_BLOCK) or 0 for _ in range(_BLOCKS))
     for block in gap:

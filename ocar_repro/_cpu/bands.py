@@ -23,7 +23,7 @@ def band_columns(side: int, device: torch.device) -> list[slice]:
     starts = range(0, max(1, side - width + 1), width)  # the remainder joins the last band
     return [slice(start, stop) for start, stop in zip(starts, [*starts[1:], side], strict=True)]
 
-
+# %% ../../nbs/9_source/02_cpu/06_bands.ipynb #e12544ca
 @dataclass(eq=False)
 class Bands:
     "A square matrix for each group, held as bands of shape (groups, height, width)."
@@ -95,7 +95,8 @@ class Symmetric(Bands):
     def of_blocks(cls, blocks: list[list[Tensor]]) -> Self:
         "From a square grid of equal (groups, size, size) blocks, without joining them first."
         groups, size, _ = blocks[0][0].shape
-        side, bands = size * len(blocks), []
+        side = size * len(blocks)
+        bands = []
         for columns in band_columns(side, blocks[0][0].device):
             band = blocks[0][0].new_empty(
                 groups, side - columns.start, columns.stop - columns.start
@@ -149,7 +150,8 @@ class Inverse(Bands):
     "The inverse of a symmetric matrix, as a block LDLᵀ factorisation. Each band is D⁻¹ above −W."
 
     def _multiply(self, x: Tensor) -> Tensor:
-        x, bands = x.clone(memory_format=torch.contiguous_format), list(self.placed())
+        x = x.clone(memory_format=torch.contiguous_format)
+        bands = list(self.placed())
         for start, stop, band in bands[:-1]:
             add_product_(x[..., stop:], x[..., start:stop], band[:, stop - start :].mT)
         for start, stop, band in reversed(bands):
@@ -178,11 +180,13 @@ class Inverse(Bands):
 # %% ../../nbs/9_source/02_cpu/06_bands.ipynb #5fc1c92b
 def factorise(matrix: Symmetric, shift: Tensor) -> tuple[Inverse, Tensor]:
     "The inverse of `matrix` + `shift` I, and for each group whether that failed."
-    bands, failures, side = [], [], matrix.shape[1]
+    bands, failures = [], []
+    side = matrix.shape[1]
     last_start = side - matrix.bands[-1].shape[1]
     C = matrix.first.new_empty(*matrix.shape, last_start)  # a band for each band but the last
     for start, stop, band in matrix.placed():
-        band, width = band.clone(), stop - start
+        band = band.clone()
+        width = stop - start
         if start:
             add_product_(band, C[:, start:, :start], C[:, start:stop, :start].mT, alpha=-1)
         band.diagonal(dim1=1, dim2=2).add_(shift[:, None])

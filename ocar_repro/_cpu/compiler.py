@@ -31,7 +31,8 @@ def compile_c(source: str) -> ctypes.CDLL | None:
 
     def cc(text: str, *options: str) -> bytes:
         command = [*shlex.split(os.environ.get("CC", "cc")), *options, *_FLAGS]
-        command += ["-fopenmp"] * (THREADED and "pragma omp" in source)
+        if THREADED and "pragma omp" in source:
+            command.append("-fopenmp")
         return subprocess.run(command, input=text.encode(), check=True, capture_output=True).stdout
 
     try:
@@ -56,7 +57,7 @@ def compile_c(source: str) -> ctypes.CDLL | None:
 def _digest(contents: bytes) -> str:
     return hashlib.sha256(contents).hexdigest()[:16]
 
-
+# %% ../../nbs/9_source/02_cpu/01_compiler.ipynb #7683e793
 def load_kernel(name: str) -> ctypes.CDLL | None:
     "The file `name`.c of this package, compiled."
     return compile_c((resources.files("ocar_repro._cpu") / f"{name}.c").read_text("utf-8"))

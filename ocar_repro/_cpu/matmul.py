@@ -37,7 +37,7 @@ def _is_for_onednn(a: Tensor, b: Tensor) -> bool:
     suits = a.is_cpu and a.dtype == torch.float32 and a.ndim == 3 and a.shape[0] == 1
     return is_large and suits and _onednn_is_faster() and not torch.is_grad_enabled()
 
-
+# %% ../../nbs/9_source/02_cpu/05_matmul.ipynb #b5d29842
 def matmul(a: Tensor, b: Tensor) -> Tensor:
     "`a @ b`, by the fastest route that PyTorch has."
     if not _is_for_onednn(a, b):

@@ -38,7 +38,9 @@ class _Fused(torch.autograd.Function):
         eps: float,
     ) -> Tensor:
         y = torch.empty_like(x)
-        context.relu, context.eps, threads = relu, eps, torch.get_num_threads()
+        context.relu = relu
+        context.eps = eps
+        threads = torch.get_num_threads()
         context.options = x.numel() // 160, len(gamma), relu, ctypes.c_float(eps), threads
         _kernel().forward(*map(address, (x, skip, gamma, beta, y, *moments)), *context.options)
         context.save_for_backward(x, skip, gamma, beta, y if relu else None, moments)
@@ -46,7 +48,8 @@ class _Fused(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, error: Tensor) -> tuple[Tensor | None, ...]:
-        (x, skip, gamma, beta, y, moments), error = context.saved_tensors, _channels_last(error)
+        x, skip, gamma, beta, y, moments = context.saved_tensors
+        error = _channels_last(error)
         if torch.is_grad_enabled():
             inputs: list[Any] = [t if t is None else t.view_as(t) for t in (x, skip, gamma, beta)]
             twin = F.batch_norm(inputs[0], None, None, inputs[2], inputs[3], True, 0.0, context.eps)
@@ -59,7 +62,7 @@ class _Fused(torch.autograd.Function):
         _kernel().backward(*map(address, tensors), *context.options)
         return *gradients, None, None, None
 
-
+# %% ../../nbs/9_source/02_cpu/04_norm_kernel.ipynb #815f1735
 def can_fuse(norm: nn.Module, x: Tensor) -> bool:
     "Whether `norm` is an ordinary BatchNorm in training, with no hook that fusing would skip."
     hooks = norm._forward_hooks, norm._forward_pre_hooks, norm._backward_hooks
@@ -79,7 +82,8 @@ def can_fuse(norm: nn.Module, x: Tensor) -> bool:
 def fused_norm(norm: Any, x: Tensor, skip: Tensor | None, relu: bool) -> Tensor:
     "`norm(x)`, then optionally a residual sum and a ReLU."
     skip = None if skip is None else _channels_last(skip.expand_as(x))
-    moments, n = x.new_empty(2, x.shape[1]), x.numel() // x.shape[1]
+    moments = x.new_empty(2, x.shape[1])
+    n = x.numel() // x.shape[1]
     arguments = skip, norm.weight, norm.bias, moments, relu, norm.eps
     y: Tensor = _Fused.apply(_channels_last(x), *arguments)
     # Through `data`: a smaller batch in the same graph has saved these, and never reads them.

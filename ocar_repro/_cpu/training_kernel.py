@@ -24,6 +24,7 @@ _MOST_THREADS = 2 if THREADED else 1
 
 
 def served_steps() -> str:
+    "The value of `OCAR_KERNELS`: all, large or none."
     steps = os.environ.get("OCAR_KERNELS", "").lower() or "all"
     if steps not in _FEWEST_IMAGES:
         raise ValueError(f"OCAR_KERNELS must be all, large or none, not {steps!r}")
@@ -48,7 +49,7 @@ def is_served(x: Tensor) -> bool:
         and n * (width * channels / 640) ** 2 >= _FEWEST_IMAGES[served_steps()]
     )
 
-
+# %% ../../nbs/9_source/02_cpu/03_training_kernel.ipynb #90a9962d
 def differentiable_gradients(
     output: Tensor, inputs: Sequence[Tensor | None], needed: Sequence[bool], error: Tensor
 ) -> tuple[Tensor | None, ...]:
@@ -64,8 +65,9 @@ def _kernel() -> ctypes.CDLL | None:
 
 
 def _call(x: Tensor, w: Tensor, y: Tensor, weights: bool) -> None:
-    library, (n, channels, side, _) = _kernel(), x.shape
+    library = _kernel()
     assert library is not None
+    n, channels, side, _ = x.shape
     threads = torch.get_num_threads()
     work = x.new_empty(threads, library.workspace(channels))
     library.convolve(*map(address, (x, w, y, work)), n, side, channels, weights, threads)
@@ -76,7 +78,7 @@ def _convolve(x: Tensor, taps: Tensor) -> Tensor:
     _call(x, taps.contiguous(), y, weights=False)
     return y
 
-
+# %% ../../nbs/9_source/02_cpu/03_training_kernel.ipynb #c56c345f
 class _Winograd(torch.autograd.Function):
     "`taps` is the weight as (3, 3, inputs, outputs)."
 
@@ -87,7 +89,8 @@ class _Winograd(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, error: Tensor) -> tuple[Tensor | None, ...]:
-        (x, taps), needed = context.saved_tensors, context.needs_input_grad
+        x, taps = context.saved_tensors
+        needed = context.needs_input_grad
         if torch.is_grad_enabled():
             twin = F.conv2d(x, taps.permute(3, 2, 0, 1), padding=1)
             return differentiable_gradients(twin, (x, taps), needed, error)
@@ -100,7 +103,7 @@ class _Winograd(torch.autograd.Function):
         _call(x, gradient, error, weights=True)
         return x_gradient, gradient
 
-
+# %% ../../nbs/9_source/02_cpu/03_training_kernel.ipynb #463b0fc2
 class KernelConv(nn.Conv2d):
     "A convolution that takes the kernel where it applies."
 

@@ -26,6 +26,7 @@ FILTER_TRANSFORM = (  # G, times 24
 # %% ../../nbs/9_source/02_cpu/02_winograd.ipynb #960c2e49
 @functools.cache
 def kernel() -> ctypes.CDLL | None:
+    "The compiled kernel, or None without a C compiler."
     return load_kernel("winograd")
 
 

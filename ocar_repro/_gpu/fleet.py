@@ -18,6 +18,8 @@ Steps = Generator[None, None, Any]  # closing it asks the run to save and stop
 
 
 class DeviceFailure(OSError):
+    "CUDA has failed for every run of this process."
+
     SIGN = "CUDA failed for this whole process"
 
 
@@ -46,7 +48,7 @@ def _advance(device: torch.device, stream: torch.cuda.Stream | None, steps: Step
         return [error]
     return []
 
-
+# %% ../../nbs/9_source/03_gpu/05_fleet.ipynb #279fef49
 def round_robin(
     runs: Sequence[tuple[torch.device, Steps]], stops: Callable[[], object] = bool
 ) -> Iterator[tuple[int, Any]]:
@@ -64,7 +66,8 @@ def round_robin(
             stack.enter_context(cuda_settings())
         active = {}
         for index, (device, steps) in enumerate(runs):
-            active[index] = device, (stream := stack.enter_context(own_stream(device))), steps
+            stream = stack.enter_context(own_stream(device))
+            active[index] = device, stream, steps
             stack.callback(close, stream, steps)
         while active:
             for index, run in list(active.items()):

@@ -5,6 +5,7 @@ __all__ = ['Replayer', 'CudaCapture', 'capture_on', 'Graphs']
 
 # %% ../../nbs/9_source/03_gpu/02_graphs.ipynb #e2847cea
 import gc
+import math
 from collections import Counter, deque
 from collections.abc import Callable, Hashable
 from contextlib import suppress
@@ -31,7 +32,8 @@ class _Inputs:
 
     def __init__(self, answers: list[Any], device: torch.device) -> None:
         tensors = _tensors(answers)
-        self.starts = [0, *accumulate(-(-t.nbytes // 16) * 16 * t.is_cpu for t in tensors)]
+        sizes = [16 * math.ceil(t.nbytes / 16) if t.is_cpu else 0 for t in tensors]
+        self.starts = [0, *accumulate(sizes)]
         self.buffer = torch.empty(self.starts[-1], dtype=torch.uint8, device=device)
         self.tensors = [
             self._view(self.buffer, index, tensor) if tensor.is_cpu else torch.empty_like(tensor)
@@ -66,7 +68,8 @@ class CudaCapture:
         self.graphs: list[torch.cuda.CUDAGraph] = []
 
     def __call__(self, step: Callable[[], Tensor]) -> Replayer:
-        graph, collects = torch.cuda.CUDAGraph(), gc.isenabled()
+        graph = torch.cuda.CUDAGraph()
+        collects = gc.isenabled()
         if not self.graphs:
             torch.cuda.empty_cache()
         pool = self.graphs[0].pool() if self.graphs else None
@@ -103,6 +106,7 @@ class CudaCapture:
 
 
 def capture_on(device: torch.device) -> CudaCapture | None:
+    "What captures steps on `device`, or None if it has no graphs."
     return CudaCapture() if device.type == "cuda" else None
 
 # %% ../../nbs/9_source/03_gpu/02_graphs.ipynb #dd2d73cc
@@ -124,12 +128,13 @@ def _decision(answer: Any) -> Hashable:
 def _code(function: Any) -> object:
     return getattr(getattr(function, "func", function), "__code__", None)
 
-
+# %% ../../nbs/9_source/03_gpu/02_graphs.ipynb #f1a71bc6
 class _Script:
     "Serves `on_host`: with the answers that were drawn ahead, and then by asking."
 
     def __init__(self, drawn: list[tuple[Any, Any]], may_ask: bool) -> None:
-        self.drawn, self.may_ask = deque(drawn), may_ask
+        self.drawn = deque(drawn)
+        self.may_ask = may_ask
         self.path: list[tuple[Callable[[], Any], Hashable]] = []
 
     def __call__(self, question: Callable[[], Any], device: torch.device | None) -> Any:
@@ -152,12 +157,13 @@ class _Script:
             raise RuntimeError(f"the step asked the host for less than before: {_RULES}")
         return output
 
-
+# %% ../../nbs/9_source/03_gpu/02_graphs.ipynb #3de31540
 class Graphs:
     "Runs steps on `device`, as the graphs that `capture` makes of them."
 
     def __init__(self, device: torch.device, capture: Any) -> None:
-        self.device, self.capture = device, capture
+        self.device = device
+        self.capture = capture
         self.replays: Counter[str] = Counter()  # by the name of the step
         self._roots: dict[Hashable, _Node] = {}
         self._paths = 0
@@ -168,10 +174,12 @@ class Graphs:
             return step(*upload(arguments, self.device))
         if self._paths >= _MOST_PATHS:
             self.forget()
-        root, drawn = (step, _decision(arguments)), []
+        root = step, _decision(arguments)
+        drawn = []
         node = self._roots.get(root)
         while node and node.question:
-            drawn.append((node.question, answer := node.question()))
+            answer = node.question()
+            drawn.append((node.question, answer))
             node = node.branches.get(_decision(answer))
         if node is None:
             return self._explore(root, step, arguments, drawn)
@@ -217,4 +225,5 @@ class Graphs:
     def forget(self) -> None:
         "Drop every graph: they are of no more use, or a tensor that they address was replaced."
         self.capture.release()
-        self._roots, self._paths = {}, 0
+        self._roots = {}
+        self._paths = 0

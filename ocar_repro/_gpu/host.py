@@ -43,7 +43,7 @@ def upload(value: Any, device: torch.device | None) -> Any:
         return value.contiguous().pin_memory().to(device, non_blocking=True)
     return value.to(device)
 
-
+# %% ../../nbs/9_source/03_gpu/01_host.ipynb #b852eb59
 def is_recorded() -> bool:
     "Whether this step may become a graph, and so must change its state in place."
     return _server.get() is not None
@@ -51,6 +51,7 @@ def is_recorded() -> bool:
 
 @contextmanager
 def served_by(server: Server | None) -> Iterator[None]:
+    "In this block, `server` answers every call of `on_host`."
     token = _server.set(server)
     try:
         yield

@@ -51,7 +51,8 @@ def full_precision(device: torch.device) -> Iterator[None]:
 @contextmanager
 def cuda_settings() -> Iterator[None]:
     "Our choice of precision and algorithms. The user's comes back afterwards."
-    cudnn, flags = _backends.cudnn, {"enabled": True, "benchmark": False, "deterministic": True}
+    cudnn = _backends.cudnn
+    flags = {"enabled": True, "benchmark": False, "deterministic": True}
     with ExitStack() as undo:
         _multiply_in_float32(undo, "cuda")
         if _HAS_NEW_SWITCH:
@@ -69,4 +70,5 @@ _WITHOUT_FLOAT64 = {"mps"}
 
 
 def home_of_float64(device: torch.device) -> torch.device:
+    "The device on which to keep float64 tensors for work on `device`."
     return torch.device("cpu") if device.type in _WITHOUT_FLOAT64 else device

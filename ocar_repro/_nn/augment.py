@@ -28,7 +28,9 @@ def crop_and_flip(
     A negative `pad` means that the images come with a margin of that size. With `reflect`, the
     padding is the image's reflection, and not black.
     """
-    margin, padded = abs(pad), F.pad(images, (0, 0, *[max(pad, 0)] * 4))
+    margin = abs(pad)
+    border = max(pad, 0)
+    padded = F.pad(images, (0, 0, border, border, border, border))
     n, height, width, _ = padded.shape
 
     def draw() -> tuple[Tensor, Tensor]:
@@ -38,20 +40,20 @@ def crop_and_flip(
             columns = columns.flip(1).where(torch.rand(n, 1, generator=generator) < 0.5, columns)
         rows = top + torch.arange(height - 2 * margin)
         if reflect and pad > 0:
-            return _reflected(rows, pad, height - 1 - pad), _reflected(
-                columns, pad, width - 1 - pad
-            )
+            rows = _reflected(rows, pad, height - 1 - pad)
+            columns = _reflected(columns, pad, width - 1 - pad)
         return rows, columns
 
     rows, columns = on_host(draw, images.device)
     each = torch.arange(n, device=images.device)
     return padded[each[:, None, None], rows[:, :, None], columns[:, None, :]]
 
-
+# %% ../../nbs/9_source/05_nn/02_augment.ipynb #e065a81c
 class Views:
-    """Turns stored images into a network's input: (n, channels, height, width), channels last.
+    """Normalisation and augmentation: turns stored images into a network's input.
 
-    Only bytes are normalised, and vectors whose units need it. Other inputs pass as they are.
+    That is (n, channels, height, width), with the channels last in memory. Only bytes and
+    unscaled features are normalised. Other inputs pass as they are.
 
     Args:
         mean: For each channel, on a scale of 0 to 1.
@@ -73,7 +75,8 @@ class Views:
         device: torch.device,
     ) -> None:
         self._mean, self._std = (255 * torch.tensor(v, device=device) for v in (mean, std))
-        self.pad, self.flip = pad, flip
+        self.pad = pad
+        self.flip = flip
 
     def _input(self, images: Tensor) -> Tensor:
         x = (images - self._mean) / self._std if images.dtype == torch.uint8 else images
@@ -93,13 +96,14 @@ class Views:
         return self._input(crop_and_flip(images, self.pad, self.flip, generator, self._reflect))
 
     def scalings(self) -> int:
-        "How often the units of the inputs have changed."
+        "How often the standardisation of the inputs has changed."
         return self.scaler.scalings if self.scaler else 0
 
-
+# %% ../../nbs/9_source/05_nn/02_augment.ipynb #b131092c
 def with_gentle_crops(views: Views) -> Views:
     "Crops that shift half as far, and reflect the image at its border."
     gentle = copy.copy(views)
     if views.pad > 0:
-        gentle.pad, gentle._reflect = (views.pad + 1) // 2, True
+        gentle.pad = (views.pad + 1) // 2
+        gentle._reflect = True
     return gentle

@@ -27,6 +27,7 @@ class Engine:
     half: bool = False
 
     def run(self, device: torch.device, step: Callable[..., Tensor], *arguments: Any) -> Tensor:
+        "`step(*arguments)` on `device`, replayed as a graph if there are graphs."
         return self.graphs(step, *arguments) if self.graphs else step(*upload(arguments, device))
 
     @torch.no_grad()
@@ -45,10 +46,12 @@ class Engine:
         return count
 
     def forget(self) -> None:
+        "Drop the graphs, after a tensor that they address was replaced."
         if self.graphs:
             self.graphs.forget()
 
 
 def engine_on(device: torch.device, graphs: bool, half: bool = False) -> Engine:
+    "An engine for `device`. It has `graphs` only where CUDA can capture them."
     capture = capture_on(device) if graphs else None
     return Engine(Graphs(device, capture) if capture else None, half)

@@ -17,43 +17,7 @@ from torch.nn.utils import fuse_conv_bn_weights
 from .._cpu.winograd import Layer, kernel, lane_convolution
 from .networks import ConvNorm, SlimResNet
 
-# %% ../../nbs/9_source/05_nn/04_inference.ipynb #9964f3ff
-_CHUNK = 128  # images at a time on a CPU, which wants them in its cache
-_VALUES_ON_A_GPU = 1 << 24  # in a chunk: 111 RGB images of 224 × 224
-
-
-def _fold(unit: ConvNorm) -> tuple[Tensor, Tensor]:
-    norm = unit.norm
-    assert norm.running_mean is not None and norm.running_var is not None
-    statistics = norm.running_mean, norm.running_var, norm.eps
-    return fuse_conv_bn_weights(unit.conv.weight, None, *statistics, norm.weight, norm.bias)
-
-
-def _torch_layer(unit: ConvNorm) -> Layer:
-    weight, bias = _fold(unit)
-    conv = unit.conv
-    return lambda x, skip: unit.finish(F.conv2d(x, weight, bias, conv.stride, conv.padding), skip)
-
-
-def _rebuild(
-    network: SlimResNet,
-    make: Callable[[ConvNorm], Layer],
-    as_images: Callable[[Tensor], Tensor] = lambda x: x,
-) -> Callable[[Tensor], Tensor]:
-    "The network, with each unit replaced by `make(unit)`, whose layout `as_images` undoes."
-    layers = {unit: make(unit) for unit in network.modules() if isinstance(unit, ConvNorm)}
-
-    def forward(x: Tensor) -> Tensor:
-        x, means = layers[network.stem](x, None), []
-        for index, block in enumerate(network.blocks):
-            skip = layers[block.shortcut](x, None) if block.shortcut else x
-            x = layers[block.second](layers[block.first](x, None), skip)
-            means += [as_images(x).mean((2, 3))] if index in network.tapped else []
-        return torch.cat([*means, network.pool(as_images(x))], 1)
-
-    return forward
-
-
+# %% ../../nbs/9_source/05_nn/04_inference.ipynb #a4434adc
 @contextmanager
 def evaluating(network: nn.Module) -> Iterator[None]:
     "Eval mode, after which each module gets its own mode back."
@@ -68,12 +32,96 @@ def evaluating(network: nn.Module) -> Iterator[None]:
         for module, mode in modes.items():
             module.training = mode
 
+# %% ../../nbs/9_source/05_nn/04_inference.ipynb #f6e798bb
+def _fold(unit: ConvNorm) -> tuple[Tensor, Tensor]:
+    norm = unit.norm
+    assert norm.running_mean is not None and norm.running_var is not None
+    statistics = norm.running_mean, norm.running_var, norm.eps
+    return fuse_conv_bn_weights(unit.conv.weight, None, *statistics, norm.weight, norm.bias)
 
+
+def _torch_layer(unit: ConvNorm) -> Layer:
+    weight, bias = _fold(unit)
+    conv = unit.conv
+    return lambda x, skip: unit.finish(F.conv2d(x, weight, bias, conv.stride, conv.padding), skip)
+
+# %% ../../nbs/9_source/05_nn/04_inference.ipynb #86f80421
+def _rebuild(
+    network: SlimResNet,
+    make: Callable[[ConvNorm], Layer],
+    as_images: Callable[[Tensor], Tensor] = lambda x: x,
+) -> Callable[[Tensor], Tensor]:
+    "The network, with each unit replaced by `make(unit)`, whose layout `as_images` undoes."
+    layers = {unit: make(unit) for unit in network.modules() if isinstance(unit, ConvNorm)}
+
+    def forward(x: Tensor) -> Tensor:
+        x = layers[network.stem](x, None)
+        means = []
+        for index, block in enumerate(network.blocks):
+            skip = layers[block.shortcut](x, None) if block.shortcut else x
+            x = layers[block.second](layers[block.first](x, None), skip)
+            if index in network.tapped:
+                means.append(as_images(x).mean((2, 3)))
+        return torch.cat([*means, network.pool(as_images(x))], 1)
+
+    return forward
+
+# %% ../../nbs/9_source/05_nn/04_inference.ipynb #be65b9f7
+_CHUNK = 128  # images at a time on a CPU, which wants them in its cache
+_VALUES_ON_A_GPU = 1 << 24  # in a chunk: 111 RGB images of 224 × 224
+
+
+def _chunk_on_a_gpu(sample: Tensor) -> int:
+    "How many inputs like `sample`, which has been resized, go through the network at once."
+    return max(1, min(1024, _VALUES_ON_A_GPU // max(1, sample.numel())))
+
+
+def _in_chunks(
+    network: Callable[[Tensor], Tensor],
+    chunks: Sequence[Tensor],
+    view: Callable[[Tensor], Tensor],
+    half: bool,
+) -> Tensor:
+    if not half:
+        outputs = [network(view(chunk)) for chunk in chunks]
+        return torch.cat(outputs) if len(outputs) > 1 else outputs[0]
+    # A cached copy of a weight would be frozen into a graph.
+    with torch.autocast(chunks[0].device.type, torch.float16, cache_enabled=False):
+        return torch.cat([network(view(chunk)).float() for chunk in chunks])
+
+# %% ../../nbs/9_source/05_nn/04_inference.ipynb #d69c43a8
+def _features_in_lanes(
+    network: SlimResNet, images: Tensor, view: Callable[[Tensor], Tensor]
+) -> Tensor:
+    library = kernel()
+    assert library is not None
+    lanes = library.lanes()
+    layer = partial(lane_convolution, library)
+    forward = _rebuild(
+        network,
+        lambda unit: layer(*_fold(unit), unit.conv.stride[0], unit.relu),
+        as_images=lambda y: y.movedim(-1, 1).flatten(0, 1).permute(0, 3, 1, 2),
+    )
+
+    def in_lanes(x: Tensor) -> Tensor:
+        filled = F.pad(x.permute(0, 2, 3, 1), (0, 0, 0, 0, 0, 0, 0, -len(x) % lanes))
+        return forward(filled.unflatten(0, (-1, lanes)).movedim(1, -1).contiguous())[: len(x)]
+
+    threads = torch.get_num_threads()
+    features: list[Tensor] = []
+    with ThreadPoolExecutor(threads) as pool:  # the kernel releases the GIL
+        for part in images.split(512):
+            chunks = view(part).split(32)  # whole groups of lanes, and few, to stay in the cache
+            features += pool.map(in_lanes, chunks) if threads > 1 else map(in_lanes, chunks)
+    return torch.cat(features)
+
+# %% ../../nbs/9_source/05_nn/04_inference.ipynb #b5a25f3e
 def backend(network: nn.Module, images: Tensor) -> str:
     "Which way `extract_features` takes: `winograd`, `folded` or `plain`."
     if not isinstance(network, SlimResNet):
         return "plain"
-    weight, (_, height, width, _) = network.stem.conv.weight, images.shape
+    weight = network.stem.conv.weight
+    _, height, width, _ = images.shape
     fits = weight.is_cpu and weight.dtype == torch.float32 and height == width and width % 32 == 0
     return "winograd" if fits and len(weight) % 5 == 0 and kernel() else "folded"
 
@@ -97,46 +145,3 @@ def extract_features(
     if backend(network, images) == "winograd" and not half:
         return _features_in_lanes(network, images, view)
     return _in_chunks(_rebuild(network, _torch_layer), images.split(chunk), view, half)
-
-
-def _chunk_on_a_gpu(sample: Tensor) -> int:
-    "How many inputs like `sample`, which has been resized, go through the network at once."
-    return max(1, min(1024, _VALUES_ON_A_GPU // max(1, sample.numel())))
-
-
-def _in_chunks(
-    network: Callable[[Tensor], Tensor],
-    chunks: Sequence[Tensor],
-    view: Callable[[Tensor], Tensor],
-    half: bool,
-) -> Tensor:
-    if not half:
-        outputs = [network(view(chunk)) for chunk in chunks]
-        return torch.cat(outputs) if outputs[1:] else outputs[0]
-    # A cached copy of a weight would be frozen into a graph.
-    with torch.autocast(chunks[0].device.type, torch.float16, cache_enabled=False):
-        return torch.cat([network(view(chunk)).float() for chunk in chunks])
-
-
-def _features_in_lanes(
-    network: SlimResNet, images: Tensor, view: Callable[[Tensor], Tensor]
-) -> Tensor:
-    library = kernel()
-    assert library is not None
-    lanes, layer = library.lanes(), partial(lane_convolution, library)
-    forward = _rebuild(
-        network,
-        lambda unit: layer(*_fold(unit), unit.conv.stride[0], unit.relu),
-        as_images=lambda y: y.movedim(-1, 1).flatten(0, 1).permute(0, 3, 1, 2),
-    )
-
-    def in_lanes(x: Tensor) -> Tensor:
-        filled = F.pad(x.permute(0, 2, 3, 1), (0, 0, 0, 0, 0, 0, 0, -len(x) % lanes))
-        return forward(filled.unflatten(0, (-1, lanes)).movedim(1, -1).contiguous())[: len(x)]
-
-    threads, features = torch.get_num_threads(), list[Tensor]()
-    with ThreadPoolExecutor(threads) as pool:  # the kernel releases the GIL
-        for part in images.split(512):
-            chunks = view(part).split(32)  # whole groups of lanes, and few, to stay in the cache
-            features += pool.map(in_lanes, chunks) if threads > 1 else map(in_lanes, chunks)
-    return torch.cat(features)

@@ -23,4 +23,5 @@ def use_kernels(network: nn.Module) -> None:
     "Let the units of Slim ResNet-18 in `network` take the CPU's kernels where those apply."
     for unit in network.modules():
         if type(unit) is ConvNorm:
-            unit.__class__, unit.conv.__class__ = _FusedConvNorm, KernelConv
+            unit.__class__ = _FusedConvNorm
+            unit.conv.__class__ = KernelConv

@@ -16,7 +16,8 @@ from .inference import evaluating
 
 # %% ../../nbs/9_source/05_nn/03_scaling.ipynb #0a8b10ef
 FAR = 10  # deviations
-_SAMPLE, _NARROW = 256, 100  # rows; and columns, beyond which they are mostly of one kind
+_SAMPLE = 256  # rows
+_NARROW = 100  # columns, beyond which they are mostly of one kind
 
 
 def trimmed(rows: Tensor) -> Tensor:
@@ -31,15 +32,16 @@ def _varies(columns: Tensor) -> Tensor:
 
 
 def _are_ordinary(columns: Tensor) -> bool:
-    size, varies = columns.abs().amax(0), _varies(columns)
+    size = columns.abs().amax(0)
+    varies = _varies(columns)
     if columns.shape[1] > _NARROW:
         return bool(size.max() < 100) and not (varies.any() and size[varies].median() < 0.01)
     is_faint = (size < size.max().clamp(min=1) / 30) | (columns[-1] - columns[0] < size / 1000)
     return bool(size.max() < 30) and not (is_faint & varies).any()
 
-
+# %% ../../nbs/9_source/05_nn/03_scaling.ipynb #e7bd7d5e
 class Scaler(nn.Module):
-    "Follows a stream of vectors. It changes their units only if it `may_scale`."
+    "Standardises and clips a stream of vectors. It changes their units only if it `may_scale`."
 
     sample: Tensor
     centre: Tensor
@@ -52,9 +54,13 @@ class Scaler(nn.Module):
         self.register_buffer("sample", torch.zeros(_SAMPLE, width, **options))
         for name, value in {"centre": 0, "scale": 1, "limit": math.inf}.items():
             self.register_buffer(name, torch.full((width,), value, **options))
-        self.may_scale, self.seen, self.next_look, self.scalings = True, 0, 0, 0
+        self.may_scale = True
+        self.seen = 0
+        self.next_look = 0  # the number of rows at which to refit
+        self.scalings = 0  # how often the units have changed
 
     def observe(self, x: Tensor) -> None:
+        "Add the rows `x` to the sample, and refit if that is due."
         for row, place in enumerate(range(self.seen, self.seen + len(x))):
             if place >= _SAMPLE:  # a reservoir, whose draws need no state
                 place = random.Random(place).randrange(place + 1)
@@ -63,19 +69,22 @@ class Scaler(nn.Module):
         self.seen += len(x)
         if self.seen >= self.next_look:
             self.next_look = self.seen + min(self.seen, _SAMPLE)
-            self._look(trimmed(self.sample[: self.seen].cpu().double()), trimmed(x.cpu().double()))
+            self._refit(trimmed(self.sample[: self.seen].cpu().double()), trimmed(x.cpu().double()))
 
-    def _look(self, columns: Tensor, latest: Tensor) -> None:
+    def _refit(self, columns: Tensor, latest: Tensor) -> None:
         centre, scale = self.centre.cpu().double(), self.scale.cpu().double()
         if self.may_scale and (self.scalings or not _are_ordinary(columns)):
             z = (columns - centre) / scale
             is_off = (z.abs().amax(0) > FAR / 2) | (_varies(z) & (z[-1] - z[0] < 1))
             is_off |= not self.scalings or self.seen < _SAMPLE
-            spread, size = columns.std(0, correction=0), columns.abs().amax(0)
+            spread = columns.std(0, correction=0)
+            size = columns.abs().amax(0)
             spread = spread.maximum((columns - columns.mean(0)).abs().amax(0) / 4)
             spread = spread.where(spread > 1e-7 * size, size.where(size > 0, 1))
-            centre, scale = columns.mean(0).where(is_off, centre), spread.where(is_off, scale)
-            self.scalings += bool(is_off.any())
+            centre = columns.mean(0).where(is_off, centre)
+            scale = spread.where(is_off, scale)
+            if is_off.any():
+                self.scalings += 1
         farthest = ((torch.cat([columns, latest]) - centre) / scale).abs().amax(0)
         limit = FAR * (farthest / 3 if self.scalings else farthest).clamp(min=1)
         for buffer, values in [(self.centre, centre), (self.scale, scale), (self.limit, limit)]:
@@ -102,6 +111,7 @@ def fits_already(outputs: Tensor, targets: Tensor) -> bool:
 
 @torch.no_grad()
 def takes_any_units(model: nn.Module, x: Tensor) -> bool:
+    "Whether `model` seems untrained, so that standardising its inputs `x` does no harm."
     calls: list[tuple[nn.Module, Any]] = []
     with ExitStack() as hooks, evaluating(model):
         for layer in (m for m in model.modules() if list(m.parameters(recurse=False))):
