@@ -1,4 +1,8 @@
-"""Files that survive a crash."""
+"""Atomic writes and checked reads, so that a killed process never leaves half a file.
+
+Every file that the package keeps is written beside its target, flushed to the disk, and renamed.
+A rename within a folder is atomic, so a reader finds the old file or the new one.
+"""
 
 import glob
 import json
@@ -24,30 +28,53 @@ def cache_folder() -> Path:
     return user_cache_path("ocar_repro")
 
 
-_ARCHIVES = {b"task_train_seconds": "a run's checkpoint", b"blueprint": "a saved learner"}
-_RECORDS = {"test_accuracy": "a run's result", "timings": "a benchmark's timings"}
+# Each kind of file that we write is known by these keys at its top level.
+_TENSOR_FILES = {
+    "a run's checkpoint": {"format", "learner", "progress"},
+    "a saved learner": {"format", "learner", "blueprint"},
+}
+_JSON_FILES = {"a run's result": {"test_accuracy"}, "a benchmark's timings": {"timings"}}
+
+
+def _kind_by_keys(contents: object, kinds: dict[str, set[str]], otherwise: str) -> str:
+    keys = set(contents) if isinstance(contents, dict) else set()
+    return next((kind for kind, needed in kinds.items() if needed <= keys), otherwise)
+
+
+def _kind_of_archive(path: Path) -> str | None:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            names = archive.namelist()
+            parts = {name.partition("/")[2]: name for name in names}
+            if "archive_format" in parts or "serialized_exported_program.json" in names:
+                return "an exported predictor"
+            if "data.pkl" not in parts:
+                return "another archive"
+            archive.read(parts["data.pkl"])  # for its checksum
+    except zipfile.BadZipFile:
+        return None
+    try:  # mapped, so that the tensors themselves are not read
+        contents = torch.load(str(path), map_location="cpu", weights_only=True, mmap=True)
+    except Exception:  # another program's file can raise almost anything
+        return "another archive"
+    return _kind_by_keys(contents, _TENSOR_FILES, "another archive")
 
 
 def _kind(path: Path) -> str | None:
-    "None for a file with nothing to lose: one that is empty, or an archive cut short."
+    "What `path` holds, in words. None if it has nothing to lose: it is empty, or cut short."
     with path.open("rb") as file:
-        if not (start := file.read(4)):
-            return None
-    if start == b"PK\3\4":
-        with suppress(zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
-            parts = {name.partition("/")[2]: name for name in archive.namelist()}
-            if (
-                "archive_format" in parts
-                or "serialized_exported_program.json" in archive.namelist()
-            ):
-                return "an exported predictor"
-            keys = archive.read(parts["data.pkl"]) if "data.pkl" in parts else b""
-            return next((kind for key, kind in _ARCHIVES.items() if key in keys), "another archive")
+        start = file.read(4)
+    if not start:
         return None
-    with suppress(ValueError, RecursionError):
-        keys = json.loads(path.read_bytes()) if start[:1] == b"{" else b""
-        return next((kind for key, kind in _RECORDS.items() if keys and key in keys), "plain data")
-    return None
+    if start == b"PK\3\4":
+        return _kind_of_archive(path)
+    if not start.startswith(b"{"):
+        return "plain data"
+    try:
+        contents = json.loads(path.read_bytes())
+    except (ValueError, RecursionError):
+        return None
+    return _kind_by_keys(contents, _JSON_FILES, "plain data")
 
 
 def _lock(file: BinaryIO) -> None:
@@ -57,18 +84,27 @@ def _lock(file: BinaryIO) -> None:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
 
 
+def _remove_dead_drafts(target: Path) -> None:
+    "A writer holds a lock on its draft, so one that we can lock was left by a dead process."
+    for draft in target.parent.glob(f".{glob.escape(target.name)}.*.draft"):
+        with suppress(OSError):
+            with draft.open("rb") as file:
+                _lock(file)
+            if draft.stat().st_size:  # or its writer may be about to lock it
+                draft.unlink()
+
+
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
-    "A file that takes the place of `path` once it is complete."
+    """An atomic write: a file that takes the place of `path` once it is complete.
+
+    It gets the old file's permissions, and a link still leads to it. A file is never replaced by
+    one of another kind, such as a saved learner by its export.
+    """
     target = Path(os.path.realpath(path))
     if target.exists() and not (target.is_file() and os.access(target, os.W_OK)):
         raise PermissionError(f"{path} is read-only or no ordinary file: name another")
-    for earlier in target.parent.glob(f".{glob.escape(target.name)}.*.draft"):
-        with suppress(OSError):
-            with earlier.open("rb") as file:
-                _lock(file)
-            if earlier.stat().st_size:  # or its writer may be about to lock it
-                earlier.unlink()
+    _remove_dead_drafts(target)
     draft = target.with_name(f".{target.name}.{uuid.uuid4().hex}.draft")
     try:
         with draft.open("wb") as file:
@@ -92,8 +128,12 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
 
 
 def save_json(contents: object, path: Path) -> None:
+    "Write `contents` to `path` as JSON, whole or not at all."
     with replacing(path) as file:
         file.write(json.dumps(contents, indent=1, allow_nan=False).encode() + b"\n")
+
+
+_PLAIN_TYPES = (int, float, bool, str, NoneType)
 
 
 def require_plain(value: object, name: str) -> None:
@@ -105,13 +145,7 @@ def require_plain(value: object, name: str) -> None:
     elif type(value) in (list, tuple, set, torch.Size) and isinstance(value, Iterable):
         for item in value:
             require_plain(item, name)
-    elif not isinstance(value, torch.Tensor) and type(value) not in (
-        int,
-        float,
-        bool,
-        str,
-        NoneType,
-    ):
+    elif not isinstance(value, torch.Tensor) and type(value) not in _PLAIN_TYPES:
         kind = type(value).__name__
         raise ValueError(f"{name} holds a {kind}: only tensors and plain values can be saved")
 
@@ -126,7 +160,11 @@ def save_tensors(contents: dict[str, Any], path: Path) -> None:
 
 
 def load_tensors(path: Path) -> dict[str, Any]:
-    "What `save_tensors` wrote, on the CPU."
+    """What `save_tensors` wrote, on the CPU.
+
+    `torch.load` does not read the archive's checksums, so a flipped bit would load as a wrong
+    weight. They are checked first. Only tensors and plain values load, so a file cannot run code.
+    """
     try:
         with zipfile.ZipFile(path) as archive:
             if archive.testzip() is not None:
@@ -139,7 +177,7 @@ def load_tensors(path: Path) -> dict[str, Any]:
 
 
 def as_cell(text: str) -> str:
-    is_formula = text.lstrip().startswith(("=", "+", "-", "@")) and not re.fullmatch(
-        r"[-+][0-9]+(\.[0-9]+)?([eE][-+]?[0-9]+)?", text
-    )
-    return f"'{text}" if is_formula else text
+    "`text` for a CSV file, marked as text if a spreadsheet would run it as a formula."
+    starts_like_formula = text.lstrip().startswith(("=", "+", "-", "@"))
+    is_number = re.fullmatch(r"[-+][0-9]+(\.[0-9]+)?([eE][-+]?[0-9]+)?", text)
+    return f"'{text}" if starts_like_formula and not is_number else text

@@ -1,4 +1,7 @@
-"""Valid values."""
+"""The ranges of settings, as type annotations that `--set` checks a value against.
+
+Each has an upper limit far above real use, so that a slip of the keyboard is refused at once.
+"""
 
 from typing import Annotated, Literal
 

@@ -4,6 +4,7 @@
 __all__ = ['Arrangement', 'assign_tasks']
 
 # %% ../../nbs/9_source/07_benchmarks/03_arrangement.ipynb #bb6f8d7a
+import unicodedata
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
@@ -12,17 +13,20 @@ from pydantic import BeforeValidator
 from torch import Tensor
 
 from .datasets import Dataset, rows_of_each
-from .._data.listing import composed
 from .._limits import Share
 
 # %% ../../nbs/9_source/07_benchmarks/03_arrangement.ipynb #4896b514
 def _as_names(value: object) -> list[str]:
     items = value if isinstance(value, list | tuple) else str(value).split(",")
-    return [composed(name) for item in items if (name := str(item).strip())]
+    names = [str(item).strip() for item in items]
+    # macOS and Linux spell accents differently.
+    return [unicodedata.normalize("NFC", name) for name in names if name]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Arrangement:
+    "The settings that say how samples are dealt into tasks."
+
     order: Literal["shuffled", "given"] = "shuffled"  # of the samples
     class_order: Annotated[list[str], BeforeValidator(_as_names)] | None = None
     blurry: bool | Literal["loose"] = False
@@ -30,12 +34,15 @@ class Arrangement:
     blurred_samples: Share = 0.1
 
 # %% ../../nbs/9_source/07_benchmarks/03_arrangement.ipynb #17fc8032
-def _ordered(classes: list[str], names: list[str], shuffled: Tensor) -> Tensor:
+def _order_classes(classes: list[str], names: list[str], shuffled: Tensor) -> Tensor:
+    "The class indices: first those in `names`, then the rest as in `shuffled`."
     numbers = {name: number for number, name in enumerate(classes)}
     if not any(name.isdecimal() for name in classes):
         numbers |= {str(number): number for number in range(len(classes))}
     if unknown := [name for name in names if name not in numbers]:
-        some = ", ".join(classes[:5]) + ", …" * (len(classes) > 5)
+        some = ", ".join(classes[:5])
+        if len(classes) > 5:
+            some += ", …"
         raise ValueError(f"class_order names {unknown[0]!r}, which is not a class. They are {some}")
     first = torch.tensor([numbers[name] for name in names], dtype=torch.long)
     if (counts := first.bincount()).gt(1).any():
@@ -43,33 +50,30 @@ def _ordered(classes: list[str], names: list[str], shuffled: Tensor) -> Tensor:
     return torch.cat([first, shuffled[~torch.isin(shuffled, first)]])
 
 # %% ../../nbs/9_source/07_benchmarks/03_arrangement.ipynb #1ba4fdba
-def _cut(labels: Tensor, tasks: int) -> Tensor:
+def _cut_in_order(labels: Tensor, tasks: int) -> Tensor:
+    "The task of each sample of a stream that keeps its order."
     places = torch.arange(len(labels))
     last = places.new_zeros(int(labels.max()) + 1).scatter_reduce(0, labels, places, "amax")
-    ends = last[labels].cummax(0).values == places
-    if (count := int(ends.sum())) >= tasks:
+    ends = last[labels].cummax(0).values == places  # no class so far comes again
+    count = int(ends.sum())
+    if count >= tasks:
         return (ends.cumsum(0) - ends.long()) * tasks // count
     return places * tasks // len(labels)
 
-
-def _shared_out(dataset: Dataset, train: Tensor) -> Tensor:
-    test, classes = torch.zeros_like(dataset.test_labels), len(dataset.classes)
-    each = (rows_of_each(y, classes) for y in (dataset.train_labels, dataset.test_labels))
-    for trained, tested in zip(*each, strict=True):
+# %% ../../nbs/9_source/07_benchmarks/03_arrangement.ipynb #1a4edf4a
+def _assign_test_samples(dataset: Dataset, train_tasks: Tensor) -> Tensor:
+    "The task of each test sample, given that of each training sample."
+    test_tasks = torch.zeros_like(dataset.test_labels)
+    train_rows = rows_of_each(dataset.train_labels, len(dataset.classes))
+    test_rows = rows_of_each(dataset.test_labels, len(dataset.classes))
+    for trained, tested in zip(train_rows, test_rows, strict=True):
         middles = (2 * torch.arange(len(tested)) + 1) * len(trained) // max(1, 2 * len(tested))
-        test[tested] = train[trained].sort().values[middles]
-    return test
+        test_tasks[tested] = train_tasks[trained].sort().values[middles]
+    return test_tasks
 
 # %% ../../nbs/9_source/07_benchmarks/03_arrangement.ipynb #f58c41a2
-def _blurred(
-    train: Tensor, movable: Tensor, tasks: int, share: float, generator: torch.Generator
-) -> Tensor:
-    rows = movable.nonzero().flatten()
-    moved = rows[torch.randperm(len(rows), generator=generator)[: round(share * len(rows))]]
-    return train.index_put((moved,), torch.randint(tasks, moved.shape, generator=generator))
-
-
 def _random_sizes(total: int, tasks: int, generator: torch.Generator) -> Tensor:
+    "A size for each task, from cutting `total` at random places."
     cuts = torch.randint(max(1, total), (tasks - 1,), generator=generator).sort().values
     return cuts.diff(prepend=torch.tensor([0]), append=torch.tensor([total]))
 
@@ -77,7 +81,7 @@ def _random_sizes(total: int, tasks: int, generator: torch.Generator) -> Tensor:
 def _si_blurry(
     labels: Tensor, classes: Tensor, tasks: int, how: Arrangement, generator: torch.Generator
 ) -> Tensor:
-    "The task of each sample, for `classes` in that order."
+    "The task of each sample, for `classes` in that order. The disjoint ones come first."
     disjoint = int(how.disjoint_classes * len(classes) + 1e-9) // tasks * tasks
     for _ in range(1000):
         sizes = [_random_sizes(n, tasks, generator) for n in (disjoint, len(classes) - disjoint)]
@@ -86,7 +90,7 @@ def _si_blurry(
     else:
         raise ValueError(f"{len(classes)} classes are too few for tasks={tasks} of random sizes")
     place = classes.argsort()[labels]
-    train = torch.cat(list(map(torch.repeat_interleave, sizes)))[place]
+    train = torch.cat([torch.repeat_interleave(size) for size in sizes])[place]
     rows = (place >= disjoint).nonzero().flatten()
     rows = rows[torch.randperm(len(rows), generator=generator)]
     shares = _random_sizes(int(how.blurred_samples * len(rows)), tasks, generator)
@@ -94,36 +98,53 @@ def _si_blurry(
     pool = pool[torch.randperm(len(pool), generator=generator)]
     return train.index_put((pool,), torch.repeat_interleave(shares)[: len(pool)])
 
+# %% ../../nbs/9_source/07_benchmarks/03_arrangement.ipynb #1c705e83
+def _move_at_random(
+    train: Tensor, movable: Tensor, tasks: int, share: float, generator: torch.Generator
+) -> Tensor:
+    "The tasks in `train`, after a `share` of the `movable` samples have drawn a new one."
+    rows = movable.nonzero().flatten()
+    moved = rows[torch.randperm(len(rows), generator=generator)[: round(share * len(rows))]]
+    return train.index_put((moved,), torch.randint(tasks, moved.shape, generator=generator))
 
+
+def _deal_classes(classes: Tensor, tasks: int, uneven: bool, generator: torch.Generator) -> Tensor:
+    "The task of each class, when `classes` is cut into equal groups or `uneven` ones."
+    groups = classes.tensor_split(tasks)
+    if uneven:
+        cuts = torch.randperm(len(classes) - 1, generator=generator)[: tasks - 1]
+        groups = classes.tensor_split(cuts.sort().values + 1)
+    home = torch.empty_like(classes)
+    home[classes] = torch.repeat_interleave(torch.tensor([len(group) for group in groups]))
+    return home
+
+# %% ../../nbs/9_source/07_benchmarks/03_arrangement.ipynb #d80f5c10
 def assign_tasks(
     dataset: Dataset, tasks: int, how: Arrangement, generator: torch.Generator
 ) -> tuple[Tensor, Tensor, Tensor]:
     "The task of each training sample and of each test sample, and the order of the classes."
-    labels, count = dataset.train_labels, len(dataset.classes)
+    labels = dataset.train_labels
+    count = len(dataset.classes)
     if dataset.domains:
         if how.class_order:
             raise ValueError("this data comes in tasks, so class_order cannot be set")
         train, test = dataset.domains
         if how.blurry:
-            train = _blurred(train, labels >= 0, tasks, how.blurred_samples, generator)
+            train = _move_at_random(train, labels >= 0, tasks, how.blurred_samples, generator)
         return train, test, torch.arange(count)
     if how.order == "given" and not (how.class_order or how.blurry):
-        return (train := _cut(labels, tasks)), _shared_out(dataset, train), torch.arange(count)
+        train = _cut_in_order(labels, tasks)
+        return train, _assign_test_samples(dataset, train), torch.arange(count)
     if tasks > count:
         raise ValueError(f"{count} classes cannot fill tasks={tasks}")
     classes = torch.randperm(count, generator=generator)
-    classes = _ordered(dataset.classes, how.class_order or [], classes)
+    classes = _order_classes(dataset.classes, how.class_order or [], classes)
     if how.blurry is True:
         train = _si_blurry(labels, classes, tasks, how, generator)
-        return train, _shared_out(dataset, train), classes
-    groups = classes.tensor_split(tasks)
-    if how.blurry:
-        cuts = torch.randperm(count - 1, generator=generator)[: tasks - 1].sort().values + 1
-        groups = classes.tensor_split(cuts)
-    home = torch.empty_like(classes)
-    home[classes] = torch.repeat_interleave(torch.tensor([len(group) for group in groups]))
+        return train, _assign_test_samples(dataset, train), classes
+    home = _deal_classes(classes, tasks, how.blurry == "loose", generator)
     if not how.blurry:
         return home[labels], home[dataset.test_labels], classes
     is_blurry = torch.randperm(count, generator=generator) >= round(how.disjoint_classes * count)
-    train = _blurred(home[labels], is_blurry[labels], tasks, how.blurred_samples, generator)
-    return train, _shared_out(dataset, train), classes
+    train = _move_at_random(home[labels], is_blurry[labels], tasks, how.blurred_samples, generator)
+    return train, _assign_test_samples(dataset, train), classes

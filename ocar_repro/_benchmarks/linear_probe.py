@@ -19,7 +19,8 @@ def _fit(x: Tensor, y: Tensor, classes: int) -> Tensor:
 
     def objective(flat: np.ndarray) -> tuple[float, np.ndarray]:
         W = torch.from_numpy(flat).to(x).view(-1, classes)
-        losses, gradient = [penalty / 2 * W[:-1].square().sum()], penalty * W
+        losses = [penalty / 2 * W[:-1].square().sum()]
+        gradient = penalty * W
         gradient[-1] = 0
         for inputs, labels in zip(x.split(rows), y.split(rows), strict=True):
             log_p = (inputs @ W).log_softmax(1)
@@ -35,7 +36,7 @@ def _fit(x: Tensor, y: Tensor, classes: int) -> Tensor:
     found = minimize(objective, start, method="L-BFGS-B", jac=True, options=options)
     return torch.from_numpy(found.x).to(x).view(-1, classes)
 
-
+# %% ../../nbs/9_source/07_benchmarks/05_linear_probe.ipynb #e005f4a6
 def probe_predictions(features: Tensor, labels: Tensor, queries: Tensor) -> Tensor:
     "Labels for `queries`, from a logistic regression. All labels are on the host."
     names, y = labels.unique(return_inverse=True)

@@ -29,7 +29,7 @@ class Task:
     validation: Tensor
     test: Tensor
 
-
+# %% ../../nbs/9_source/07_benchmarks/02_streams.ipynb #7260d6fa
 def make_stream(
     dataset: Dataset,
     *,
@@ -39,11 +39,14 @@ def make_stream(
     seed: int,
     arrangement: Arrangement | None = None,
 ) -> list[Task]:
-    "A stream in which every training image appears once."
-    generator, how = generator_for(seed, "stream"), arrangement or Arrangement()
-    *assigned, class_order = assign_tasks(dataset, tasks, how, generator)
-    rank, stream = class_order.argsort(), list[Task]()
-    for rows, test in zip(*(rows_of_each(each, tasks) for each in assigned), strict=True):
+    "A stream in which every training sample appears once."
+    generator = generator_for(seed, "stream")
+    how = arrangement or Arrangement()
+    train_tasks, test_tasks, class_order = assign_tasks(dataset, tasks, how, generator)
+    rank = class_order.argsort()
+    stream: list[Task] = []
+    train_rows = rows_of_each(train_tasks, tasks)
+    for rows, test in zip(train_rows, rows_of_each(test_tasks, tasks), strict=True):
         rows = rows[torch.randperm(len(rows), generator=generator)]
         classes = class_order[rank[dataset.train_labels[rows]].unique()].tolist()
         held_out = max(1, round(validation * len(rows)))
@@ -55,9 +58,9 @@ def make_stream(
         stream.append(Task(classes, trained.split(batch_size), rows[:held_out], test))
     return stream
 
-
+# %% ../../nbs/9_source/07_benchmarks/02_streams.ipynb #add7b002
 def mix(stream: list[Task], seed: int) -> list[Task]:
-    "The same batch sizes and the same evaluation, with all the training images shuffled together."
+    "The same batch sizes and the same evaluation, with all the training samples shuffled together."
     rows = torch.cat([batch for task in stream for batch in task.batches])
     rows = rows[torch.randperm(len(rows), generator=generator_for(seed, "mix"))]
     batches = iter(rows.split([len(batch) for task in stream for batch in task.batches]))

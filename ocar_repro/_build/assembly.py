@@ -1,4 +1,7 @@
-"""Building a learner."""
+"""Building a `Setup`, and then a learner, from a configuration.
+
+The initial weights depend on the seed alone, and PyTorch's global random state is left as it was.
+"""
 
 import hashlib
 from collections.abc import Mapping
@@ -35,10 +38,34 @@ def describe_weights(state: Mapping[str, Any]) -> str:
     digest = hashlib.sha256()
     for tensor in state.values():
         if isinstance(tensor, torch.Tensor):
-            digest.update(
-                tensor.to_dense().cpu().flatten().contiguous().view(torch.uint8).numpy().data
-            )
+            values = tensor.to_dense().cpu().flatten().contiguous()
+            digest.update(values.view(torch.uint8).numpy().data)
     return digest.hexdigest()[:12]
+
+
+def _build_model(
+    config: Config,
+    network: Network | None,
+    example: torch.Tensor,
+    shape: tuple[int, ...],
+    classes: int,
+    device: torch.device,
+    kernels: bool,
+) -> Classifier:
+    "The user's `network`, or else the preset's. `example` is a batch as the model will get it."
+    if network is not None:
+        own = copy_of(network) if isinstance(network, nn.Module) else network(classes)
+        if isinstance(own, nn.Module):  # anything else is refused below
+            own = own.to(device)
+        return split_off_head(own, example, classes)
+    if not example.is_floating_point():
+        raise ValueError("the inputs are integers: make them uint8 or float, or pass a network")
+    if config.extras.freeze and len(shape) == 1:  # the inputs are features already
+        return Classifier(nn.Identity(), shape[0], classes).to(device)
+    model = preset_of(config.benchmark).network(shape, classes).to(device)
+    if kernels:
+        use_kernels(model)
+    return model
 
 
 def build_setup(
@@ -51,34 +78,27 @@ def build_setup(
     graphs: bool = False,
     kernels: bool = True,
 ) -> Setup:
-    """What a method is given, for images of `shape` and at most `classes` classes.
+    """What a method is given, for inputs of `shape` and at most `classes` classes.
 
     Graphs are for our own networks, and half precision for our ResNets on 8-bit images.
     """
-    preset, protocol = preset_of(config.benchmark), config.protocol
+    preset = preset_of(config.benchmark)
+    protocol = config.protocol
     generator = partial(generator_for, config.seed)
     views = preset.views(shape, device, **config.options_of(preset.views))
-    network, size = config.network.build if config.network else network, config.extras.input_size
+    if config.network:
+        network = config.network.build
+    size = config.extras.input_size
     if size and network is None:
         raise ValueError("input_size resizes images for a network of your own: name one")
-    if (expects := config.network.expects if config.network else {}) or size:
+    expects = config.network.expects if config.network else {}
+    if expects or size:
         views = NetworkViews(views, expects, size)
     example = views.plain(torch.zeros(2, *shape, dtype=dtype, device=device))
     with torch.random.fork_rng(devices=[]):
         torch.set_rng_state(generator("weights").get_state())
-        if network is not None:
-            own = copy_of(network) if isinstance(network, nn.Module) else network(classes)
-            own = own.to(device) if isinstance(own, nn.Module) else own
-            model = split_off_head(own, example, classes)
-        elif example.is_floating_point() and config.extras.freeze and len(shape) == 1:
-            model = Classifier(nn.Identity(), shape[0], classes).to(device)  # they are features
-        elif example.is_floating_point():
-            model = preset.network(shape, classes).to(device)
-            if kernels:
-                use_kernels(model)
-        else:
-            raise ValueError("the inputs are integers: make them uint8 or float, or pass a network")
-    bears_graphs = network is None or config.extras.freeze
+        model = _build_model(config, network, example, shape, classes, device, kernels)
+    allows_graphs = network is None or config.extras.freeze
     # Bytes are bounded and BatchNorm keeps them so. Other inputs can overflow half precision.
     is_our_resnet = network is None and any(isinstance(m, nn.BatchNorm2d) for m in model.modules())
     is_bounded = is_our_resnet and dtype == torch.uint8
@@ -93,12 +113,13 @@ def build_setup(
         min_batch=protocol.batch_size if protocol.short_batch == "store" else 1,
         generator=generator,
         optimiser=optimiser_of(config.extras),
-        engine=engine_on(device, graphs and bears_graphs, half),
+        engine=engine_on(device, graphs and allows_graphs, half),
         classes_per_task=config.classes_per_task,
     )
 
 
 def apply_method(config: Config, setup: Setup) -> Learner:
+    "The learner that `config`'s method builds on `setup`."
     name = config.method.name
     with torch.random.fork_rng(devices=[]):
         torch.set_rng_state(setup.generator("method").get_state())
@@ -112,4 +133,5 @@ def apply_method(config: Config, setup: Setup) -> Learner:
 def build_learner(
     config: Config, shape: tuple[int, ...], classes: int, device: torch.device, **options: Any
 ) -> Any:
+    "A learner from a configuration, in one call. `options` are those of `build_setup`."
     return apply_method(config, build_setup(config, shape, classes, device, **options))

@@ -1,4 +1,7 @@
-"""A configuration."""
+"""A configuration: a benchmark, a method and a user's settings, as one description of a run.
+
+A method's defaults come first, then the benchmark's, then the user's.
+"""
 
 import inspect
 import json
@@ -20,9 +23,11 @@ from ocar_repro._benchmarks.metrics import SCHEDULES
 
 
 Network = nn.Module | Callable[[int], nn.Module]
+# Keys of a record, which no hyperparameter may shadow.
 _RESERVED = {"benchmark", "method", "seed", "eval", "network", "method_code", "mixed_tasks"}
 _RESERVED |= {"tasks", "batch_size", "validation", "memory_size", "short_batch"}
 _OF_A_RUN = {"tasks", "validation", "short_batch", *keywords(Arrangement)}
+# Hyperparameters that a run sets from its stream.
 TASK_KNOWLEDGE = {"classes_per_task", "teacher_every", "first_task_batches"}
 # Up to release d455b8f. A run that began under one goes on with it.
 EARLIER_DEFAULTS = {name: {"refresh_every": 5} for name in ("ocar", "ocar-ace", "ocar-derpp")}
@@ -45,17 +50,26 @@ class Config:
     classes_per_task: float = field(default=5.0, compare=False)  # follows from the data
 
     def flat(self) -> dict[str, Any]:
-        named: dict[str, Any] = {"benchmark": self.benchmark, "method": self.method.name}
-        named |= {"seed": self.seed, "eval": self.eval}
-        named |= {"method_code": self.method.code} if self.method.code else {}
-        named |= {"network": self.network.name} if self.network else {}
-        flat = named | self.options | asdict(self.protocol) | self.extras.changed()
+        "The `config` of a record: one dict of JSON values."
+        flat: dict[str, Any] = {
+            "benchmark": self.benchmark,
+            "method": self.method.name,
+            "seed": self.seed,
+            "eval": self.eval,
+        }
+        if self.method.code:
+            flat["method_code"] = self.method.code
+        if self.network:
+            flat["network"] = self.network.name
+        flat |= self.options | asdict(self.protocol) | self.extras.changed()
         flat |= {key: getattr(self.extras, key) for key in preset_of(self.benchmark).extras}
-        flat = {key: flat[key] for key in flat if self.benchmark or key not in _OF_A_RUN}
+        if not self.benchmark:
+            flat = {key: value for key, value in flat.items() if key not in _OF_A_RUN}
         flat |= self.hyperparameters
         return dict(json.loads(json.dumps(flat)))
 
     def for_regression(self) -> "Config":
+        "With the method's defaults for regression, wherever the user chose no value."
         if (defaults := self.method.regression) is None:
             able = (name for name in METHODS if find_method(name).regression is not None)
             raise ValueError(
@@ -79,6 +93,7 @@ class Config:
         return replace(self, hyperparameters=self.hyperparameters | kept)
 
     def options_of(self, function: Callable[..., Any]) -> dict[str, Any]:
+        "The options that a benchmark's loader, or its views, take."
         return {name: self.options[name] for name in keywords(function)}
 
 
@@ -88,9 +103,44 @@ def _is_plain(value: object) -> bool:
     return value is None or (isinstance(value, int | float | str) and value != float("inf"))
 
 
+def _plain_defaults(parameters: Mapping[str, inspect.Parameter]) -> dict[str, Any]:
+    "The defaults that a record can hold."
+    return {name: p.default for name, p in parameters.items() if _is_plain(p.default)}
+
+
 def known_settings(benchmark: str | None, method: Method) -> dict[str, inspect.Parameter]:
+    "Every setting that `method` takes on `benchmark`, with its annotation."
     shared = keywords(Protocol) | keywords(Extras) | preset_of(benchmark).options()
     return shared | keywords(method.build, after=1)
+
+
+def _check_settings(settings: Settings, benchmark: str | None, method: Method) -> dict[str, Any]:
+    "The user's `settings`, under their proper names and with their proper types."
+    known = known_settings(benchmark, method)
+    given: dict[str, Any] = {}
+    for typed, text in pairs(settings):
+        key = choose(f"setting of {method.name}", typed, known)
+        value = checked(key, text, known[key].annotation)
+        if key in given and given[key] != value:
+            raise ValueError(f"{key} is set twice, to {given[key]} and to {value}: keep one")
+        given[key] = value
+    return given
+
+
+def _require_defaults(
+    method: Method, own: Mapping[str, inspect.Parameter], values: Mapping[str, Any]
+) -> None:
+    for name, p in own.items():
+        if p.default is inspect.Parameter.empty and name not in values.keys() | TASK_KNOWLEDGE:
+            raise ValueError(f"{method.name} has no default for {name}: pass --set {name}=…")
+
+
+def _require_no_stream(method: Method, shared: set[str], values: Mapping[str, Any]) -> None:
+    "An online learner has no stream for the `shared` settings to arrange, and no tasks to know."
+    if idle := shared & _OF_A_RUN:
+        raise ValueError(f"{min(idle)} is a setting of a run's stream, and here that is yours")
+    if unknown := [name for name in TASK_KNOWLEDGE if name in values and values[name] is None]:
+        raise ValueError(f"{method.name} has no default for {min(unknown)}: pass one")
 
 
 def configure(
@@ -101,44 +151,58 @@ def configure(
     settings: Settings = None,
     network: str | NamedNetwork | None = None,
 ) -> Config:
+    "The checked configuration of a run, or of an online learner if there is no `benchmark`."
     benchmark = None if benchmark is None else choose("benchmark", benchmark, BENCHMARKS)
     found = find_method(method)
-    preset, own = preset_of(benchmark), keywords(found.build, after=1)
+    preset = preset_of(benchmark)
+    own = keywords(found.build, after=1)
     if reserved := _RESERVED & own.keys():
         raise ValueError(f"{found.name} cannot have a hyperparameter named {min(reserved)}")
-    for_data = preset.options()
-    values, options = (
-        {name: p.default for name, p in group.items() if _is_plain(p.default)}
-        for group in (own, for_data)
-    )
+
+    values = _plain_defaults(own)
     values |= preset.tuned.get(found.name, {})
-    protocol, known, given = asdict(preset.protocol), known_settings(benchmark, found), set()
-    extras: dict[str, Any] = {**preset.extras, **({"freeze": True} if found.freezes else {})}
-    for key, value in pairs(settings):
-        key = choose(f"setting of {found.name}", key, known)
-        groups = (own, values), (for_data, options), (protocol, protocol)
-        target = next((target for names, target in groups if key in names), extras)
-        value = checked(key, value, known[key].annotation)
-        if key in given and target[key] != value:
-            raise ValueError(f"{key} is set twice, to {target[key]} and to {value}: keep one")
-        target[key] = value
-        given.add(key)
-    for name, p in own.items():
-        if p.default is inspect.Parameter.empty and name not in values.keys() | TASK_KNOWLEDGE:
-            raise ValueError(f"{found.name} has no default for {name}: pass --set {name}=…")
+    for_data = preset.options()
+    options = _plain_defaults(for_data)
+    protocol = asdict(preset.protocol)
+    extras = dict(preset.extras)
+    if found.freezes:
+        extras["freeze"] = True
+
+    given = _check_settings(settings, benchmark, found)
+    for key, value in given.items():
+        if key in own:
+            values[key] = value
+        elif key in for_data:
+            options[key] = value
+        elif key in protocol:
+            protocol[key] = value
+        else:
+            extras[key] = value
+    _require_defaults(found, own, values)
     values |= {name: None for name in own if name in TASK_KNOWLEDGE and name not in values}
-    if not benchmark and (idle := (given & _OF_A_RUN) - own.keys()):
-        raise ValueError(f"{min(idle)} is a setting of a run's stream, and here that is yours")
-    if not benchmark and (unknown := [k for k in TASK_KNOWLEDGE if values.get(k, 0) is None]):
-        raise ValueError(f"{found.name} has no default for {min(unknown)}: pass one")
+    if not benchmark:
+        _require_no_stream(found, given.keys() - own.keys(), values)
+
     seed = int(checked("seed", seed, Seed))
     schedule = choose("evaluation schedule", eval, SCHEDULES)
-    if extras.get("optimizer") == "adam" and "lr" in values.keys() - given:
+    if extras.get("optimizer") == "adam" and "lr" in values and "lr" not in given:
         values["lr"] = ADAM_RATE
     named = find_network(network) if isinstance(network, str) else network
     if named and benchmark in ("folder", "csv"):  # photos are resized once, as the network wants
-        wants = {"image_size": extras.get("input_size") or named.expects.get("size")}
-        wants |= {"interpolation": named.expects.get("interpolation")}
+        wants = {
+            "image_size": extras.get("input_size") or named.expects.get("size"),
+            "interpolation": named.expects.get("interpolation"),
+        }
         options |= {key: value for key, value in wants.items() if value and key not in given}
-    settled = Protocol(**protocol), values, options, frozenset(given), Extras(**extras)
-    return Config(benchmark, found, seed, schedule, *settled, named)
+    return Config(
+        benchmark=benchmark,
+        method=found,
+        seed=seed,
+        eval=schedule,
+        protocol=Protocol(**protocol),
+        hyperparameters=values,
+        options=options,
+        given=frozenset(given),
+        extras=Extras(**extras),
+        network=named,
+    )

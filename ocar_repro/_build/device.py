@@ -1,4 +1,8 @@
-"""The device."""
+"""Choosing a device, and refusing one that does not work.
+
+`torch.cuda.is_available()` is also true for a card that is too old for PyTorch's kernels, so we
+run one to find out.
+"""
 
 import os
 import sys

@@ -1,4 +1,8 @@
-"""Settings beyond the protocol."""
+"""Settings that depart from the paper's protocol, the optimiser among them.
+
+A record lists one of these only if it is changed, so that the same run has the same configuration
+in every version. If a method has a hyperparameter of the same name, the setting goes to the method.
+"""
 
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
@@ -17,6 +21,8 @@ ADAM_RATE = 1e-3  # a method's own default is one for SGD
 
 @dataclass(frozen=True, kw_only=True)
 class Extras(Arrangement):
+    "The optional settings. Their defaults are the paper's protocol."
+
     optimizer: Literal["sgd", "adam"] = "sgd"
     momentum: Annotated[float, Field(ge=0, lt=1)] = 0.0
     weight_decay: NonNegative = 0.0
@@ -33,6 +39,7 @@ class Extras(Arrangement):
             raise ValueError(f"{min(unused)} needs blurry=true")
 
     def changed(self) -> dict[str, Any]:
+        "The settings that differ from their defaults."
         return {key: value for key, value in asdict(self).items() if value != getattr(Extras, key)}
 
 
@@ -48,7 +55,14 @@ OF_THE_OPTIMISER = {"optimizer", "momentum", "weight_decay"}
 
 
 def optimiser_of(extras: Extras) -> Callable[..., torch.optim.Optimizer] | None:
+    """What makes the optimiser, or None for plain SGD.
+
+    It takes the gradient as the method leaves it, so after any preconditioner. Weight decay is
+    added after that too, and Adam's is decoupled, as in AdamW. These optimisers keep counts on the
+    host, so their steps are not replayed as graphs.
+    """
     if extras.optimizer == "adam":
         return partial(torch.optim.AdamW, weight_decay=extras.weight_decay)
-    sgd = partial(torch.optim.SGD, momentum=extras.momentum, weight_decay=extras.weight_decay)
-    return sgd if extras.changed().keys() & OF_THE_OPTIMISER else None
+    if extras.changed().keys() & OF_THE_OPTIMISER:
+        return partial(torch.optim.SGD, momentum=extras.momentum, weight_decay=extras.weight_decay)
+    return None

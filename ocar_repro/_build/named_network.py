@@ -1,4 +1,9 @@
-"""A network by name."""
+"""Networks named as `timm:NAME` or `file.py:function`, and the preprocessing that they expect.
+
+A model from timm says what it expects in its `pretrained_cfg`, and a user's model may set the same
+attribute. Images are stored at their own size and resized on their way into the network, which
+keeps the replay buffer small.
+"""
 
 import difflib
 import inspect
@@ -22,12 +27,15 @@ from ocar_repro._nn.networks import use_channels_last
 
 @dataclass(frozen=True)
 class NamedNetwork:
+    "A network that can be built again from its name, for any number of classes."
+
     name: str  # as a record holds it
     build: Callable[[int], nn.Module] = field(compare=False)
     expects: dict[str, Any]  # size, mean and std, where the network says
 
 
 def expected_by(network: object) -> dict[str, Any]:
+    "The preprocessing that the network's `pretrained_cfg` asks for, if it has one."
     stated = getattr(network, "pretrained_cfg", None) or {}
     expects: dict[str, Any] = {
         key: [float(value) for value in stated[key]] for key in ("mean", "std") if key in stated
@@ -89,39 +97,45 @@ def _from_timm(name: str, pretrained: bool, classes: int) -> nn.Module:
 
 
 def find_network(text: str, pretrained: bool = True) -> NamedNetwork:
-    "`timm:NAME`, or `file.py:function` or `package:function`."
+    "The network that `text` names: `timm:NAME`, or `file.py:function` or `package:function`."
     source, colon, name = (part.strip() for part in text.partition(":"))
     if not (colon and name):
         raise ValueError(f"write the network as timm:NAME or file.py:function, not {text!r}")
     build: Callable[[int], nn.Module]
     if source.lower() == "timm":
-        recorded, build = f"timm:{name}", partial(_from_timm, name, pretrained)
+        recorded = f"timm:{name}"
+        build = partial(_from_timm, name, pretrained)
         sample = partial(_from_timm, name, False, 2)
     else:
         found = find_method(text)
         takes_classes = bool(inspect.signature(found.build).parameters)
         build = found.build if takes_classes else lambda _: found.build()
-        recorded, sample = f"{found.name}@{found.code}", partial(build, 2)
+        recorded = f"{found.name}@{found.code}"
+        sample = partial(build, 2)
     with torch.random.fork_rng(devices=[]):
         return NamedNetwork(recorded, build, expected_by(sample()))
 
 
 class NetworkViews(Views):
-    "The crops and flips of `views`, with what a network `expects`."
+    """The crops and flips of `views`, with the size and normalisation that a network `expects`.
+
+    Floats are taken as ready for the network. Only the user's own `input_size` resizes them too.
+    """
 
     def __init__(self, views: Views, expects: dict[str, Any], input_size: int | None) -> None:
-        mean, std = (
-            expects.get(key) or (own / 255).tolist()
-            for key, own in [("mean", views._mean), ("std", views._std)]
-        )
+        mean = expects.get("mean") or (views._mean / 255).tolist()
+        std = expects.get("std") or (views._std / 255).tolist()
         super().__init__(mean, std, views.pad, views.flip, views._mean.device)
-        self._float_size, self._size = input_size, input_size or expects.get("size")
+        self._float_size = input_size
+        self._size = input_size or expects.get("size")
         self._mode = expects.get("interpolation", "bicubic")
         self._is_grey = expects.get("channels") == 1
 
     def _input(self, images: Tensor) -> Tensor:
-        x, is_bytes = super()._input(images), images.dtype == torch.uint8
-        x = grey(x)[:, :1] if self._is_grey and is_bytes else x
+        x = super()._input(images)
+        is_bytes = images.dtype == torch.uint8
+        if self._is_grey and is_bytes:
+            x = grey(x)[:, :1]
         size = self._size if is_bytes else self._float_size
         if size is None or x.shape[2:] == sides(size):
             return x

@@ -1,4 +1,8 @@
-"""Benchmarks."""
+"""The benchmarks: the data, network, augmentation, protocol and hyperparameters of each.
+
+Where a benchmark has no values for a method, the method keeps those for CIFAR-100, untuned, as it
+does on a user's data.
+"""
 
 import inspect
 from collections.abc import Callable, Mapping
@@ -26,7 +30,11 @@ from ocar_repro._nn.networks import Classifier, mlp, network_for, resnet18, slim
 
 @dataclass(frozen=True, kw_only=True)
 class Protocol:
-    "The rules that every method plays by."
+    """The rules that every method plays by. The defaults are the paper's Split-CIFAR100.
+
+    A task there has 2,375 training images, so its last batch has five. The paper's code stores
+    that batch without a step, which makes 20 × 237 × 3 = 14,220 steps in all.
+    """
 
     tasks: Tasks = 20
     batch_size: BatchSize = 10
@@ -51,11 +59,14 @@ class Preset:
     extras: Mapping[str, Any] = field(default_factory=dict)
 
     def options(self) -> dict[str, inspect.Parameter]:
+        "The settings that this preset adds."
         return keywords(self.views)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Benchmark(Preset):
+    "A preset with its data. The keyword-only arguments of `load` are settings too."
+
     load: Callable[..., Dataset]
     classes_per_task: int = 1  # data with few classes gets fewer tasks, by default
 
@@ -72,6 +83,7 @@ def _own_views(shape: tuple[int, ...], device: torch.device, *, augment: bool = 
     return Views([0.5], [0.25], min(shape[:2]) // 8 if augment else 0, augment, device)
 
 
+# Published values: from the survey's and the authors' configuration files, and LPR's README.
 _TINYIMAGENET: Tuned = {
     "iid": {"lr": 0.025153},
     "er": {"lr": 0.025153},
@@ -94,6 +106,9 @@ _TINYIMAGENET: Tuned = {
 _CLEAR: Tuned = {"lpr": {"lr": 0.01, "omega": 1.0, "beta": 1.0, "refresh_passes": 100}}
 
 
+# Our own learning rates, from benchmarks/studies/tune_rates.py, on validation data and seeds from
+# 100 up. On MNIST that search sees a thinned start of the stream, with one seed. A test holds this
+# table to the scores in results/tuning.
 _SMALL = ("digits", "mnist", "rotated-mnist")
 _RATES = {
     "iid": (0.2, 0.0033, 0.09),
@@ -118,6 +133,7 @@ _RATES = {
 
 
 def _with_ours(tuned: Tuned) -> Tuned:
+    "Our variants take the values of the methods that they extend."
     return {**tuned, "er-plus": tuned["er"], "er-max": tuned["er"], "ocar-plus": tuned["ocar"]}
 
 
@@ -138,9 +154,11 @@ _CIFAR100 = Benchmark(
     network=slim_resnet18,
     views=_fixed_views([0.5071, 0.4865, 0.4409], [0.2673, 0.2564, 0.2762], 4, True),
     protocol=Protocol(),
-    tuned={"er-mkd": {"average_rate": 0.003}},
+    tuned={"er-mkd": {"average_rate": 0.003}},  # from our search; the authors' is for the wide net
     classes_per_task=5,
 )
+# As in later papers, such as MKD's and MOSE's: a ResNet-18 of full width, one pass of 10 + 64
+# images, and a plain reservoir. They train on every image, and we hold out a fiftieth.
 _WIDE = replace(
     _CIFAR100,
     network=partial(slim_resnet18, width=64),
@@ -213,7 +231,7 @@ def _stream_views(
 
 
 def preset_of(benchmark: str | None) -> Preset:
-    "That of a benchmark, or else of a stream that the user feeds to an `OnlineLearner`."
+    "The preset of a benchmark, or else of a stream that the user feeds to an `OnlineLearner`."
     if benchmark:
         return BENCHMARKS[benchmark]
     return Preset(network=network_for, views=_stream_views, protocol=_OWN_FILES.protocol)

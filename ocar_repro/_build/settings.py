@@ -1,4 +1,8 @@
-"""Settings."""
+"""Parsing and checking settings.
+
+Names are matched without regard to case or punctuation, and one that matches nothing is refused
+with the nearest ones. A value is checked against its annotation, or else the type of its default.
+"""
 
 import ast
 import difflib
@@ -14,6 +18,7 @@ from pydantic import PydanticUserError, TypeAdapter, ValidationError
 
 Settings = Mapping[str, Any] | Iterable[str] | None
 LONGEST_VALUE = 10_000
+_TYPE_FOR_DEFAULT: dict[type, Any] = {int: int | float, float: float, bool: bool, str: str}
 
 
 def _squeeze(name: object) -> str:
@@ -24,7 +29,8 @@ def _squeeze(name: object) -> str:
 def choose(kind: str, name: object, known: Iterable[str]) -> str:
     "The one of `known` that `name` spells."
     options = list(known)
-    names, typed = {_squeeze(option): option for option in options}, _squeeze(name)
+    names = {_squeeze(option): option for option in options}
+    typed = _squeeze(name)
     if name in options:
         return str(name)
     if typed in names:
@@ -71,11 +77,9 @@ def keywords(
     for index, (name, p) in enumerate(signature.parameters.items()):
         by_name = after is not None and index >= after and p.kind is p.POSITIONAL_OR_KEYWORD
         if p.kind is p.KEYWORD_ONLY or by_name:
-            guesses = {int: int | float, float: float, bool: bool, str: str}
-            annotated = p.annotation is not p.empty and not isinstance(p.annotation, str)
-            found[name] = (
-                p if annotated else p.replace(annotation=guesses.get(type(p.default), Any))
-            )
+            if p.annotation is p.empty or isinstance(p.annotation, str):
+                p = p.replace(annotation=_TYPE_FOR_DEFAULT.get(type(p.default), Any))
+            found[name] = p
     return found
 
 

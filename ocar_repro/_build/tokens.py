@@ -1,4 +1,9 @@
-"""Tokens that are out of range."""
+"""Checking tokens before an embedding looks them up.
+
+On a CPU, a token beyond an embedding raises an error in the middle of a step. On a GPU it is an
+assertion on the device, after which the process cannot use the GPU again, not even to save. A
+network may shift or split its input first, so each lookup is checked just before it is made.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -21,6 +26,7 @@ class _CheckedLookups(TorchFunctionMode):
 
 @contextmanager
 def checking_tokens(inputs: Tensor) -> Iterator[None]:
+    "A block that runs a network on `inputs`, and raises ValueError for a token out of range."
     try:
         with _CheckedLookups():
             yield

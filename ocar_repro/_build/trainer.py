@@ -1,7 +1,11 @@
-"""The one training path."""
+"""The trainer: what happens to every batch, whether a run or a user's loop brings it.
+
+An `Experiment` adds tasks and metrics to a trainer, and an `OnlineLearner` adds input validation.
+Neither trains by itself, so the same batches give the same weights in both.
+"""
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
@@ -28,40 +32,44 @@ class Trainer:
     "The method of `config` on `setup`. If the network is frozen, it takes `encoder`'s features."
 
     def __init__(self, config: Config, setup: Setup, is_ours: bool = False) -> None:
-        self.whole, self.is_ours = setup, is_ours  # of the network
-        self.config, self.model, self.device = config, setup.model, setup.device
-        self.shape, self.dtype = tuple(setup.memory.images.shape[1:]), setup.memory.images.dtype
+        self.config = config
+        self.whole = setup  # with the whole network, even if the method gets only its head
+        self.is_ours = is_ours  # of the network
+        self.model = setup.model
+        self.device = setup.device
+        self.shape = tuple(setup.memory.images.shape[1:])
+        self.dtype = setup.memory.images.dtype
         self.encoder: Encoder | None = None
         if config.extras.freeze:
             self.encoder, setup = split_encoder(setup)
-        # Stored features would be left in the old units.
+        # Rescaling an encoder's inputs would leave the stored features at the old scale.
         is_raw = not self.encoder or isinstance(self.model.features, nn.Identity)
-        if (
-            is_raw
-            and config.extras.standardise
-            and len(self.shape) == 1
-            and self.dtype.is_floating_point
-        ):
+        is_vector = len(self.shape) == 1 and self.dtype.is_floating_point
+        if config.extras.standardise and is_raw and is_vector:
             setup = replace(setup, views=copy.copy(setup.views))
             setup.views.scaler = Scaler(self.shape[0], self.dtype, self.device)
-        self.setup, self.scaler = setup, setup.views.scaler
+        self.setup = setup
+        self.scaler = setup.views.scaler
         self.learner = apply_method(config, setup)
 
-    def encoded(self, images: Tensor) -> Tensor:
-        return self.encoder(images) if self.encoder else images
+    def encoded(self, inputs: Tensor) -> Tensor:
+        "What the learner takes for `inputs`: their features, if the network is frozen."
+        return self.encoder(inputs) if self.encoder else inputs
 
-    def validate(self, images: Tensor) -> Tensor:
-        "`encoded(images)`, unless they hold a token that is out of range."
-        if images.dtype != torch.long:
-            return self.encoded(images)
-        with checking_tokens(images):
+    def validate(self, inputs: Tensor) -> Tensor:
+        "`encoded(inputs)`, unless they hold a token that is out of range."
+        if inputs.dtype != torch.long:
+            return self.encoded(inputs)
+        with checking_tokens(inputs):
             if not self.encoder:
-                extract_features(self.model, images, self.whole.views.plain)
-            return self.encoded(images)
+                extract_features(self.model, inputs, self.whole.views.plain)
+            return self.encoded(inputs)
 
     def fingerprint(self) -> Tensor | None:
-        form = self.whole.views, self.shape, self.dtype, self.device
-        return None if self.is_ours else fingerprint(self.model, *form)
+        "The fingerprint of a user's network. Ours follow from the configuration, and need none."
+        if self.is_ours:
+            return None
+        return fingerprint(self.model, self.whole.views, self.shape, self.dtype, self.device)
 
     def layers_without_curvature(self) -> list[str] | None:
         "The weights that K-FAC does not cover, if the method uses it."
@@ -83,9 +91,13 @@ class Trainer:
 
     @contextmanager
     def seeded(self, moment: str) -> Iterator[None]:
-        "Dropout, and a user's method, draw from the global generator. Seed it for each step."
+        """Seed the global generators for this `moment`, and put them back afterwards.
+
+        Dropout and a user's method draw from them, and the user's own draws must not shift.
+        """
         seed = generator_for(self.config.seed, moment).initial_seed()
-        kind, others = self.device.type, [] if self.device.type == "cpu" else [self.device]
+        kind = self.device.type
+        others = [] if kind == "cpu" else [self.device]
         with torch.random.fork_rng(others, device_type=kind if others else "cuda"):
             torch.default_generator.manual_seed(seed)
             for device in others:
@@ -94,49 +106,69 @@ class Trainer:
                     module.manual_seed(seed)
             yield
 
-    def observe(self, images: Tensor, labels: Tensor, batch: int) -> Tensor:
+    def observe(self, inputs: Tensor, labels: Tensor, batch: int) -> Tensor:
         "Learn from the `batch`-th batch. Returns whether its loss is finite, on the device."
-        if scaler := self.scaler:
-            if not scaler.seen and scaler.may_scale:
-                scaler.may_scale = not self._is_trained(images, labels)
-            scalings = scaler.scalings
-            scaler.observe(images)
-            if not scalings and scaler.scalings:
-                self.setup.engine.forget()
-        return self.step(lambda: self.learner.observe(images, labels), str(batch))
+        if self.scaler:
+            self._update_scaler(self.scaler, inputs, labels)
+        with self.seeded(str(batch)):
+            loss = self.learner.observe(inputs, labels)
+        return _is_finite(loss)
 
-    def _is_trained(self, images: Tensor, labels: Tensor) -> bool:
-        model, regresses = self.setup.model, self.setup.likelihood == "gaussian"
+    def finish_stream(self, piece: int) -> Tensor:
+        "Do a piece of the work that follows the last batch. Returns whether its loss is finite."
+        with self.seeded(f"epoch {piece}"):
+            loss = self.learner.finish_stream()
+        return _is_finite(loss)
+
+    def take_replays(self) -> int:
+        "How many steps were replayed as CUDA graphs since the last call."
+        return self.setup.engine.take_replays()
+
+    def _update_scaler(self, scaler: Scaler, inputs: Tensor, labels: Tensor) -> None:
+        if not scaler.seen and scaler.may_scale:
+            scaler.may_scale = not self._is_trained(inputs, labels)
+        was_scaling = bool(scaler.scalings)
+        scaler.observe(inputs)
+        if scaler.scalings and not was_scaling:  # the graphs were captured without the scaling
+            self.setup.engine.forget()
+
+    def _is_trained(self, inputs: Tensor, labels: Tensor) -> bool:
+        "Whether the network seems made for unscaled features, judging by the first batch."
+        model = self.setup.model
         with self.seeded("evaluation"):
-            if regresses and fits_already(self.setup.evaluate(model, images).cpu(), labels):
-                return True
-            declared = self.learner.head_labels() if not regresses else None
-            rows = (
-                [declared.index(y) if y in declared else -1 for y in labels.tolist()]
-                if declared
-                else []
-            )
-            hits = self.setup.evaluate(model, images).argmax(1).tolist() if rows else []
-            misses = sum(row not in (-1, hit) for row, hit in zip(rows, hits, strict=True))
-            return (bool(rows) and misses < len(rows) / 3) or not takes_any_units(model, images)
+            if self.setup.likelihood == "gaussian":
+                fits = fits_already(self.setup.evaluate(model, inputs).cpu(), labels)
+            else:
+                fits = self._classifies_already(inputs, labels)
+            return fits or not takes_any_units(model, inputs)
+
+    def _classifies_already(self, inputs: Tensor, labels: Tensor) -> bool:
+        "Whether under a third of the batch has a declared label and is classified wrongly."
+        declared = self.learner.head_labels()
+        if not declared or not len(labels):
+            return False
+        guesses = self.setup.evaluate(self.setup.model, inputs).argmax(1).tolist()
+        misses = sum(
+            label in declared and declared.index(label) != guess
+            for label, guess in zip(labels.tolist(), guesses, strict=True)
+        )
+        return misses < len(labels) / 3
 
     def restore(self, state: dict[str, Any], model_spec: dict[str, Any]) -> None:
+        "Go on from what `learner_state` and `model_spec` gave."
         self.learner.load_state_dict(state)
         if self.scaler and model_spec.get("scaler"):
             self.scaler.load_state_dict(model_spec["scaler"])
         elif self.scaler:  # it was trained on the raw values
             self.scaler.may_scale = False
 
-    def step(self, learn: Callable[[], Tensor | None], moment: str) -> Tensor:
-        with self.seeded(moment):
-            loss = learn()
-        return torch.as_tensor(0 if loss is None else loss).isfinite().all()
-
     def has_finite_weights(self) -> Tensor:
+        "Whether the network is free of NaN and infinity. The answer stays on the device."
         weights = [w for w in self.setup.model.state_dict().values() if isinstance(w, Tensor)]
         return torch.stack([w.isfinite().all() for w in weights]).all()
 
     def learner_state(self) -> dict[str, Any]:
+        "The learner's `state_dict`, unless it holds something that could not be loaded again."
         state: dict[str, Any] = self.learner.state_dict()
         require_plain(state, "the learner's state_dict()")
         return state
@@ -153,3 +185,7 @@ class Trainer:
             "fingerprint": self.fingerprint(),
             "frozen": self.model.state_dict() if self.encoder else None,
         }
+
+
+def _is_finite(loss: Tensor | None) -> Tensor:
+    return torch.as_tensor(0 if loss is None else loss).isfinite().all()

@@ -1,4 +1,9 @@
-"""Timing fairly."""
+"""The speed benchmark of `ocar bench`: the time of one batch, as a multiple of ER's.
+
+Clocks drift with heat and with other tenants. So the contenders take turns, a batch at a time,
+and each is compared with ER in the same round. A *plain loop* is the same learner on PyTorch's own
+layers and without graphs. On a GPU the clock stops only when the card has finished the batch.
+"""
 
 import gc
 from collections.abc import Callable, Iterator, Mapping
@@ -24,10 +29,11 @@ from ocar_repro._gpu.streams import now, on_stream, own_stream
 from ocar_repro._methods.replay import Replay
 from ocar_repro._run.machine import versions
 
-ROUND = 5  # batches
+ROUND = 5  # batches, so that OCAR with refresh_every=5 pays for exactly one refresh in a round
 _SHAPE = (32, 32, 3)
 _MEAN_VALIDATION = 1312  # images scored after a batch: 125 for each task so far
-_ALONE, _IN_A_FLEET = "OCAR, evaluated", "OCAR, evaluated, in a fleet"
+_ALONE = "OCAR, evaluated"
+_IN_A_FLEET = "OCAR, evaluated, in a fleet"
 
 
 @dataclass(frozen=True)
@@ -39,9 +45,10 @@ class Contender:
 
 
 def noise(n: int, classes: int, device: torch.device) -> tuple[Tensor, Tensor]:
-    return torch.randint(256, (n, *_SHAPE), dtype=torch.uint8).to(device), torch.randint(
-        classes, (n,)
-    )
+    "A batch of `n` random images and labels. The arithmetic does not depend on their values."
+    images = torch.randint(256, (n, *_SHAPE), dtype=torch.uint8)
+    labels = torch.randint(classes, (n,))
+    return images.to(device), labels
 
 
 def mid_stream(
@@ -52,7 +59,7 @@ def mid_stream(
     kernels: bool = True,
     **settings: Any,
 ) -> Replay:
-    "A CIFAR-100 learner with a full memory, long after its last new class."
+    "A CIFAR-100 learner with a full replay buffer, long after its last new class."
     learner: Replay = build_learner(
         configure("cifar100", method, settings=settings),
         _SHAPE,
@@ -64,7 +71,7 @@ def mid_stream(
     learner.declare_labels(list(range(classes)))
     learner.store_batch(*noise(4000, classes, device))
     state = learner.state_dict()
-    if counters := state.get("preconditioner", {}).get("counters"):  # a renewal is due
+    if counters := state.get("preconditioner", {}).get("counters"):  # a refresh is due
         counters |= dict.fromkeys(counters.keys() - {"steps"}, 1000) | {"classes": classes}
         learner.load_state_dict(state)
     return learner
@@ -83,12 +90,14 @@ def ready(device: torch.device) -> Iterator[None]:
 def our_contenders(
     classes: int, device: torch.device, graphs: bool = False
 ) -> dict[str, Contender]:
+    "ER and OCAR in several settings, and the bare passes that any method has to make."
     gc.collect()  # earlier graphs on this stream must not be freed while the new ones run
     learner = partial(mid_stream, classes=classes, device=device, graphs=graphs)
     plain = partial(mid_stream, classes=classes, device=device, kernels=False)
     setup = learner("er").setup
     images, labels = noise(20, classes, device)
-    x, y = setup.views.plain(images), labels.to(device)
+    x = setup.views.plain(images)
+    y = labels.to(device)
 
     def bare(*_: Tensor) -> None:
         for _pass in range(setup.passes):
@@ -144,7 +153,8 @@ def race_fleet(
     classes: int, rounds: int, device: torch.device, size: int, graphs: bool
 ) -> list[dict[str, Any]]:
     "Seconds for each batch of OCAR with `--eval every`, alone and as a share of a fleet's time."
-    batches, batch = 10 * ROUND if device.type == "cuda" else ROUND, noise(10, classes, device)
+    batches = 10 * ROUND if device.type == "cuda" else ROUND
+    batch = noise(10, classes, device)
     validation = noise(_MEAN_VALIDATION, classes, device)[0]
 
     def steps(marks: list[float]) -> Steps:
@@ -195,6 +205,7 @@ def save(
     path: Path,
     peers: dict[str, str] | None = None,
 ) -> None:
+    "Write the `timings` as JSON, with the versions of our packages and of the `peers`."
     record = {
         "format": 1,
         "hardware": hardware,

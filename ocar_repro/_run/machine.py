@@ -1,4 +1,7 @@
-"""The machine."""
+"""The process's settings during a run, and a description of where it ran.
+
+A record names the software and the hardware, and nothing that identifies a person or a host.
+"""
 
 import functools
 import json
@@ -23,7 +26,7 @@ from ocar_repro._gpu.streams import driver_version
 
 @contextmanager
 def computing(threads: int | None) -> Iterator[None]:
-    "Gradients on, at most `threads` threads, and freed memory kept for reuse."
+    "For the block: gradients on, at most `threads` threads, and freed memory kept for reuse."
     served_steps()  # a bad value is refused now, not when the record is written
     before = torch.get_num_threads()
     torch.set_num_threads(threads or before)
@@ -44,11 +47,11 @@ def versions() -> dict[str, str | None]:
     with suppress(metadata.PackageNotFoundError, KeyError):
         origin = metadata.distribution("ocar_repro").read_text("direct_url.json")
         found["commit"] = json.loads(origin or "{}")["vcs_info"]["commit_id"]
-    return found | {"commit": found["commit"] or _clone_s_commit()}
+    return found | {"commit": found["commit"] or _commit_of_clone()}
 
 
 @functools.cache
-def _clone_s_commit() -> str | None:
+def _commit_of_clone() -> str | None:
     "The commit of the clone that we run from, if its package is unchanged."
     root = Path(sys.modules["ocar_repro"].__path__[0]).parent
     git = partial(subprocess.check_output, cwd=root, text=True, stderr=subprocess.DEVNULL)

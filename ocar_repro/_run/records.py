@@ -1,4 +1,8 @@
-"""Records and checkpoints."""
+"""A run's folder: its record and its checkpoint.
+
+A finished run is `result.json` and `curve.csv`, and `checkpoint.pt` holds all that is needed to
+go on. A folder belongs to one configuration on one data set, and to one process at a time.
+"""
 
 import gzip
 import os
@@ -28,7 +32,8 @@ from ocar_repro._files import load_tensors, replacing, save_json, save_tensors
 
 def read_curve(folder: Path, tasks: int) -> pd.DataFrame:
     "The curve of a run of `tasks` tasks, from `curve.csv` or else `curve.csv.gz`."
-    plain, packed = folder / "curve.csv", folder / "curve.csv.gz"
+    plain = folder / "curve.csv"
+    packed = folder / "curve.csv.gz"
     path = packed if packed.exists() and not plain.exists() else plain
     with suppress(EOFError, ValueError, LookupError, gzip.BadGzipFile, zlib.error):
         text = gzip.decompress(path.read_bytes()) if path is packed else path.read_bytes()
@@ -62,7 +67,8 @@ def as_it_began(config: Config, path: Path) -> Config:
     "`config`, with any earlier default that the run in the folder `path` began under."
     if config.method.name not in EARLIER_DEFAULTS:
         return config
-    result, checkpoint = path / "result.json", path / "checkpoint.pt"
+    result = path / "result.json"
+    checkpoint = path / "checkpoint.pt"
     with suppress(OSError, ValueError):  # `RunFolder` will say what is wrong with it
         if result.exists():
             stored = read_result(result)
@@ -76,18 +82,21 @@ class RunFolder:
     "The files of the run whose `config` and `data` are in `identity`."
 
     def __init__(self, path: Path, identity: dict[str, Any]) -> None:
-        self.path, self.identity = path, identity
-        self.result_path, self.checkpoint_path = path / "result.json", path / "checkpoint.pt"
+        self.path = path
+        self.identity = identity
+        self.result_path = path / "result.json"
+        self.checkpoint_path = path / "checkpoint.pt"
         self.curve_path = path / "curve.csv"
 
     def has_whole_curve(self, tasks: int) -> bool:
+        "Whether the stored curve reaches the end of task `tasks`."
         with suppress(OSError, ValueError):
             return not read_curve(self.path, tasks).empty
         return False
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
-        "Hold the folder against other processes."
+        "Lock the folder. The system ends the lock with the process, even after `kill -9`."
         if self.path.exists() and not self.path.is_dir():
             raise NotADirectoryError(f"--out {self.path} is a file, not a folder")
         self.path.mkdir(parents=True, exist_ok=True)
@@ -99,16 +108,17 @@ class RunFolder:
             yield
 
     def _ours(self, stored: dict[str, Any]) -> dict[str, Any]:
-        ours, theirs = self.identity["config"], stored["config"]
+        "`stored`, unless it belongs to another configuration or to other data."
         # A setting that a later version adds must not make earlier runs foreign.
-        ours, theirs = with_usual_values(ours), with_usual_values(theirs)
+        ours = with_usual_values(self.identity["config"])
+        theirs = with_usual_values(stored["config"])
         reasons = [
             f"{key} is {theirs[key]}, not {value}"
             for key, value in ours.items()
             if theirs.get(key, value) != value
         ]
         if not reasons and stored["data"] != self.identity["data"]:
-            reasons = ["its images differ"]
+            reasons = ["its data differs"]
         if reasons:
             raise FileExistsError(
                 f"{self.path} holds a different configuration ({'; '.join(reasons)}). "
@@ -117,9 +127,11 @@ class RunFolder:
         return stored
 
     def result(self) -> dict[str, Any] | None:
+        "The stored result, if any. That of another run raises FileExistsError."
         return self._ours(read_result(self.result_path)) if self.result_path.exists() else None
 
     def checkpoint(self) -> dict[str, Any] | None:
+        "The stored checkpoint, if any. That of another run raises FileExistsError."
         path = self.checkpoint_path
         if not path.exists():
             return None
@@ -134,10 +146,12 @@ class RunFolder:
     def save_checkpoint(
         self, learner: dict[str, Any], progress: dict[str, Any], **more: Any
     ) -> None:
+        "Replace the checkpoint. `more` are further top-level keys."
         state = {"format": CHECKPOINT_FORMAT, "learner": learner, "progress": progress}
         save_tensors(state | more | self.identity, self.checkpoint_path)
 
     def save_result(self, result: dict[str, Any], curve: pd.DataFrame) -> None:
+        "Write the record of a finished run."
         with replacing(self.curve_path) as file:
             curve.to_csv(file, index=False, lineterminator="\n")
         save_json(result, self.result_path)  # last, since it marks the run as finished

@@ -1,4 +1,4 @@
-"""Making room."""
+"""Memory footprints: what a run will need on its device, and what a learner keeps."""
 
 import gc
 import math
@@ -15,23 +15,30 @@ from ocar_repro._build.device import memory_of
 from ocar_repro._nn.networks import mlp
 from ocar_repro._run.stream import benchmark_of
 
-_BYTES_A_PIXEL = 400
+_BYTES_A_PIXEL = 400  # a ResNet-18 keeps more than this of activations, for each input pixel
 
 
 def on_device(dataset: Dataset, device: torch.device) -> Dataset:
-    "`dataset`, with its images on `device` unless they are kept on disk."
+    "`dataset`, with its inputs on `device` unless they are kept on disk."
     train, test = (
-        images.to(device) if isinstance(images, Tensor) else images
-        for images in (dataset.train_inputs, dataset.test_inputs)
+        inputs.to(device) if isinstance(inputs, Tensor) else inputs
+        for inputs in (dataset.train_inputs, dataset.test_inputs)
     )
     return replace(dataset, train_inputs=train, test_inputs=test)
 
 
 def kept_bytes(*things: object) -> int:
-    "The size of all the tensors and arrays that `things` hold, whether they save them or not."
-    sizes, seen, waiting = {}, {}, list(things)
+    """The memory footprint of `things`: the size of all the tensors and arrays that they hold.
+
+    This follows references, since a `state_dict` would give another number. K-FAC's lists whole
+    factors where the learner holds half of each, and a user's method may leave tensors out.
+    """
+    sizes: dict[int, int] = {}  # by address, so that views of one storage count once
+    seen: dict[int, object] = {}  # holding each object keeps its id from being reused
+    waiting = list(things)
     while waiting:
-        if id(thing := waiting.pop()) in seen or isinstance(thing, type | ModuleType):
+        thing = waiting.pop()
+        if id(thing) in seen or isinstance(thing, type | ModuleType):
             continue
         seen[id(thing)] = thing
         if isinstance(thing, Tensor) and thing.layout == torch.strided:
@@ -48,7 +55,12 @@ def kept_bytes(*things: object) -> int:
 def require_room(
     config: Config, dataset: Dataset, device: torch.device, is_our_network: bool
 ) -> None:
-    rules, (count, *shape) = config.protocol, dataset.train_inputs.shape
+    """Refuse a run that is sure not to fit: its replay buffer and the activations of one step.
+
+    Running out of memory on a CPU often ends with the process killed, and no message.
+    """
+    rules = config.protocol
+    count, *shape = dataset.train_inputs.shape
     stored = min(rules.memory_size, count)
     replayed = min(stored, config.hyperparameters.get("replay_size", rules.replay_size))
     needs = {"memory_size": stored * math.prod(shape) * dataset.train_inputs.dtype.itemsize}
@@ -56,9 +68,12 @@ def require_room(
     if is_our_network and is_image and benchmark_of(config).network is not mlp:
         pixels = (min(rules.batch_size, count) + replayed) * shape[0] * shape[1]
         needs["batch_size and replay_size"] = pixels * _BYTES_A_PIXEL
-    if (total := sum(needs.values())) > (room := memory_of(device)):
+    total = sum(needs.values())
+    room = memory_of(device)
+    if total > room:
         lower = max(needs, key=lambda name: needs[name])
-        lower += ", or image_size" * ("image_size" in config.options)
+        if "image_size" in config.options:
+            lower += ", or image_size"
         raise ValueError(
             f"this run needs over {total / 1e9:.0f} GB, and {device} has {room / 1e9:.0f}: "
             f"lower {lower}"

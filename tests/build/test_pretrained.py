@@ -3,13 +3,20 @@
 import json
 import sys
 
+import numpy as np
 import pytest
 import timm
 import torch
+from PIL import Image
 from torch import nn
 from torch.testing import assert_close
 
-from ocar_repro import OnlineLearner, run
+from ocar_repro import OnlineLearner, Views, run
+from ocar_repro._benchmarks.datasets import load_digits
+from ocar_repro._build.assembly import build_setup
+from ocar_repro._build.config import configure
+from ocar_repro._build.frozen import split_encoder
+from ocar_repro._build.named_network import NetworkViews, find_network
 from ocar_repro._sweep import grid
 from ocar_repro.cli import main
 
@@ -85,6 +92,23 @@ def test_the_cache_tells_apart_networks_with_the_same_weights(png_tree, tmp_path
         run(method="er", set={"freeze": True}, **options, **QUICK)
     first, second = (torch.load(tmp_path / f"{n}/checkpoint.pt")["learner"] for n in (0, 1))
     assert first["memory"]["images"].min() == 0 > second["memory"]["images"].min()
+
+
+def test_a_small_picture_arrives_as_timm_s_own_transform_makes_it():
+    pixels = np.random.default_rng(0).integers(60, 200, (32, 32, 3), dtype=np.uint8)
+    network = find_network("timm:resnet18.a1_in1k", pretrained=False)
+    stated = timm.data.resolve_model_data_config(network.build(2))
+    theirs = timm.data.create_transform(**stated | {"crop_pct": 1.0})(Image.fromarray(pixels))
+    views = NetworkViews(Views([0.5], [0.25], 0, False, torch.device("cpu")), network.expects, None)
+    ours = views.plain(torch.tensor(pixels)[None])[0]
+    assert_close(ours, theirs, atol=0.03, rtol=0)  # theirs is rounded to bytes
+
+
+def test_the_head_on_the_encoder_s_features_is_the_whole_network():
+    whole = build_setup(configure("digits", "er"), (8, 8, 1), 10, torch.device("cpu"))
+    encoder, of_the_head = split_encoder(whole)
+    images = load_digits().test_inputs
+    assert_close(of_the_head.model(encoder(images)), whole.model(whole.views.plain(images)))
 
 
 def test_freezing_leaves_all_but_the_head_as_it_was():

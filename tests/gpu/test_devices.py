@@ -14,7 +14,7 @@ from ocar_repro._methods.methods import METHODS
 from ocar_repro._nn.engine import Engine
 from ocar_repro._run import bench
 from ocar_repro._run.experiment import Experiment
-from ocar_repro._run.runner import load_data
+from ocar_repro._run.request import load_data
 
 
 def tensors_in(state):

@@ -15,8 +15,9 @@ from tape import TapeCapture
 from ocar_repro import Replay, load_runs, plots, run
 from ocar_repro._build.config import configure
 from ocar_repro._run import bench
+from ocar_repro._run.execution import run_alone, run_together
 from ocar_repro._run.experiment import Experiment
-from ocar_repro._run.runner import Request, load_data, run_together
+from ocar_repro._run.request import Request, load_data
 from ocar_repro._sweep import slurm
 from ocar_repro.cli import main
 
@@ -51,7 +52,7 @@ def assert_fleet_equals_alone(fleet, alone):
     results = dict(run_together(fleet))
     for index, (member, single) in enumerate(zip(fleet, alone, strict=True)):
         assert results[index]["engine"]["fleet"] == len(fleet)
-        assert dict(run_together([single]))[0]["engine"]["fleet"] == 1
+        assert run_alone(single)["engine"]["fleet"] == 1
         assert outcome_of(member) == outcome_of(single)
     return results
 

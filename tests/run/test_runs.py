@@ -126,9 +126,10 @@ def test_methods_are_listed_with_their_values(capsys):
 def test_a_killed_run_continues(tmp_path, capsys):
     script = """
 import sys, time
-from ocar_repro._run import experiment, runner
+from ocar_repro._run import experiment, training
 from ocar_repro.cli import main
-runner._CHECKPOINT_SECONDS, advance = 0.1, experiment.Experiment.advance
+training._CHECKPOINT_SECONDS = 0.1
+advance = experiment.Experiment.advance
 def stalling(self):
     if self.progress.batches == 30:
         time.sleep(0.2)
@@ -163,7 +164,7 @@ def test_the_resnet_with_augmentation_resumes_exactly(png_tree, tmp_path):
     run(**options, out=tmp_path / "b")
     assert_same_run(tmp_path / "a", tmp_path / "b")
     Image.new("RGB", (32, 32)).save(png_tree / "train/bed/0.png")
-    with pytest.raises(FileExistsError, match="its images differ"):
+    with pytest.raises(FileExistsError, match="its data differs"):
         run(**options, out=tmp_path / "a")
 
 
@@ -219,7 +220,7 @@ def test_divergence_keeps_the_last_good_checkpoint(method, tmp_path, capsys, mon
         advance(experiment)
 
     monkeypatch.setattr(Experiment, "advance", poisoned)
-    monkeypatch.setattr("ocar_repro._run.runner._CHECKPOINT_SECONDS", -1)
+    monkeypatch.setattr("ocar_repro._run.training._CHECKPOINT_SECONDS", -1)
     assert "non-finite loss at batch 4" in refused(capsys, tmp_path, "--method", method)
     assert torch.load(tmp_path / "checkpoint.pt")["progress"]["batches"] == 3
     assert not (tmp_path / "result.json").exists()

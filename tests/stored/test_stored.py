@@ -131,6 +131,11 @@ def test_a_study_goes_on(stored, capsys):
     assert len(study.trials) == 3
 
 
-def test_a_benchmark_is_read(request):
-    record = json.loads((request.config.rootpath / "results/timing/cpu.json").read_text())
-    assert record["format"] == 1 and bench.summarise(record["timings"])["× ER"][100]["ER"] == 1
+def test_a_benchmark_is_read():
+    """With 100 classes, ER took 354, 379 and 367 ms in three rounds, and OCAR 551, 609 and 552."""
+    record = json.loads((ROOT / "tests/stored/144b358_timing.json").read_text())
+    assert record["format"] == 1
+    table = bench.summarise(record["timings"])
+    assert len(table) == 24
+    expected = {"ms a batch": 552.3, "× ER": 1.555, "lowest": 1.506, "highest": 1.606}
+    assert table.loc[(100, "OCAR")].to_dict() == pytest.approx(expected, rel=1e-3)
