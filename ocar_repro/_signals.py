@@ -1,22 +1,65 @@
-"""Stopping politely."""
+"""Deferring Ctrl-C, SIGTERM and Slurm's SIGUSR2 to the end of a batch.
+
+A signal in the middle of a step would leave half the weights updated. So signals are collected, and
+delivered when the block ends. A second Ctrl-C is delivered at once. Python handles signals on the
+main thread only, so on any other thread nothing is deferred.
+"""
 
 import os
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
+from types import FrameType
 
 _is_interruptible = ContextVar("is_interruptible", default=False)
 
 
 class _CutShort(BaseException):
-    pass
+    "Unwinds `interruptible` work as far as `deferred_signals`."
+
+
+@contextmanager
+def _handling(
+    numbers: Iterable[int], handler: Callable[[int, FrameType | None], None]
+) -> Iterator[None]:
+    "Send the signals `numbers` to `handler`, and then put their own handlers back."
+    on_main_thread = threading.current_thread() is threading.main_thread()
+    previous = {number: signal.signal(number, handler) for number in numbers if on_main_thread}
+    try:
+        yield
+    finally:
+        for number, own in previous.items():
+            signal.signal(number, signal.SIG_DFL if own is None else own)
+
+
+@contextmanager
+def deferred_interrupt() -> Iterator[None]:
+    """Defer Ctrl-C alone, and on leaving pass it to the handler that the program had.
+
+    This is for code that runs in a user's own loop, so it prints nothing and leaves SIGTERM alone.
+    """
+    handler = signal.getsignal(signal.SIGINT)
+    if not callable(handler):  # Ctrl-C is ignored, or is not Python's to handle
+        yield
+        return
+    frames: list[FrameType | None] = []
+
+    def collect(number: int, frame: FrameType | None) -> None:
+        frames.append(frame)
+        if len(frames) > 1:
+            handler(number, frame)
+
+    with _handling([signal.SIGINT], collect):
+        yield
+    if frames:
+        handler(signal.SIGINT, frames[0])
 
 
 @contextmanager
 def interruptible() -> Iterator[None]:
-    "Work that a deferred signal may cut short."
+    "Mark work that changes no learner, such as reading data, which `deferred_signals` cuts short."
     token = _is_interruptible.set(True)
     try:
         yield
@@ -26,13 +69,15 @@ def interruptible() -> Iterator[None]:
 
 @contextmanager
 def deferred_signals() -> Iterator[list[int]]:
-    """Collect SIGINT and SIGTERM, and on leaving raise KeyboardInterrupt or SystemExit for them.
+    """Defer SIGINT and SIGTERM, and on leaving raise KeyboardInterrupt or SystemExit for them.
 
-    Where SIGUSR2 has a handler, which is how a Slurm job requeues itself, it is put off too.
+    Yields the signals received so far, so that a run can finish its batch, save and stop. A second
+    Ctrl-C leaves the last checkpoint as it was. Where SIGUSR2 has a handler, which is how a Slurm
+    job requeues itself, it is deferred too.
     """
     received: list[int] = []
 
-    def note(number: int, _: object) -> None:
+    def collect(number: int, _: object) -> None:
         received.append(number)
         if number == signal.SIGINT and received.count(number) > 1:
             raise KeyboardInterrupt
@@ -42,17 +87,12 @@ def deferred_signals() -> Iterator[list[int]]:
             with suppress(OSError):  # not `print`, which the signal may have interrupted
                 os.write(2, b"\nocar: saving after this batch. Ctrl-C again stops at once.\n")
 
-    requeue = getattr(signal, "SIGUSR2", 0)
     numbers: list[int] = [signal.SIGINT, signal.SIGTERM]
-    numbers += [requeue] if requeue and callable(signal.getsignal(requeue)) else []
-    on_main_thread = threading.current_thread() is threading.main_thread()
-    previous = {number: signal.signal(number, note) for number in numbers if on_main_thread}
-    try:
-        with suppress(_CutShort):
-            yield received
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+    requeue = getattr(signal, "SIGUSR2", 0)  # Windows has none
+    if requeue and callable(signal.getsignal(requeue)):
+        numbers.append(requeue)
+    with _handling(numbers, collect), suppress(_CutShort):
+        yield received
     if requeue in received:
         signal.raise_signal(requeue)
     if received:

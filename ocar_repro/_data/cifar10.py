@@ -1,4 +1,12 @@
-"""CIFAR-10."""
+"""Loading CIFAR-10 (Krizhevsky, 2009) from Parquet files, the original pickles or folders.
+
+Each layout is sorted by class and then by file name, as CIFAR-100 is. Parquet rows without names
+keep their order, so a seed can give another stream there than on the pickles. A record's
+`data.sha256` tells them apart.
+
+The real files have not been read: the tests write made-up ones in the same forms, and compare our
+reading of the pickles with torchvision's.
+"""
 
 from pathlib import Path
 from typing import Any
@@ -40,7 +48,8 @@ SOURCE = Source(
 
 
 def _from_pickles(place: Path) -> tuple[list[Any], list[str]]:
-    (names,), splits = unpickle(place / "batches.meta", "label_names"), list[Any]()
+    (names,) = unpickle(place / "batches.meta", "label_names")
+    splits: list[Any] = []
     for files in ([f"data_batch_{n}" for n in range(1, 6)], ["test_batch"]):
         parts = [unpickle(place / name, "data", "labels", "filenames") for name in files]
         columns = (np.concatenate(column) for column in zip(*parts, strict=True))
@@ -60,7 +69,7 @@ def _from_parquet(place: Path) -> tuple[list[Any], list[str]]:
 
 
 def load_cifar10(folder: Path | None = None) -> Dataset:
-    "CIFAR-10, in any of its layouts."
+    "Load CIFAR-10, in any of its layouts."
     place = SOURCE.locate(folder)
     if (place / "data_batch_1").exists():
         splits, classes = _from_pickles(place)

@@ -1,4 +1,13 @@
-"""CIFAR-100."""
+"""Loading CIFAR-100 (Krizhevsky, 2009) from Parquet files, the original pickles or folders.
+
+All three are read into one order, by class and then by file name, so a seed gives the same stream
+from each. A download tries Hugging Face's Parquet files first, because the original host is slow.
+
+The real Parquet files have not been read. Their columns and labels are taken from the data set's
+card and the script that built it, and their checksums from several public projects that pin them.
+The tests write all of CIFAR-100 in that form, shuffled, and get our digest back. If the real files
+do not give that digest, a warning says so.
+"""
 
 import hashlib
 import io
@@ -60,6 +69,7 @@ class _ArrayUnpickler(pickle.Unpickler):
 
 
 def unpickle(path: Path, *keys: str) -> list[Any]:
+    "The values of `keys` in a pickled dict of arrays, read without running any code of the file's."
     try:
         with path.open("rb") as file:
             contents = _ArrayUnpickler(file, encoding="latin1").load()
@@ -69,7 +79,7 @@ def unpickle(path: Path, *keys: str) -> list[Any]:
 
 
 def in_our_order(path: Path, names: list[str], *columns: Any) -> tuple[Tensor, Tensor]:
-    "The pictures and labels, from the `columns` of the pickle at `path`."
+    "The images and labels in the `columns` of the pickle at `path`, by class and then file name."
     data, numbers, filenames = columns
     try:
         classes = sorted(names)
@@ -114,7 +124,8 @@ def _read_parquet(
     try:
         with path.open("rb") as file:
             table = parquet.read_table(file, columns=["img", column])
-        cells, labels = table["img"].to_pylist(), np.array(table[column].to_pylist(), int)
+        cells = table["img"].to_pylist()
+        labels = np.array(table[column].to_pylist(), int)
         images = np.empty((len(cells), 32, 32, 3), np.uint8)
         for row, cell in enumerate(cells):
             with Image.open(io.BytesIO(cell["bytes"])) as image:
@@ -134,6 +145,12 @@ def read_split(place: Path, split: str, column: str, classes: int) -> list[np.nd
 
 
 def _from_parquet(place: Path) -> tuple[list[Any], list[str]]:
+    """The splits and the class names, from files that have no file names to sort by.
+
+    Each class is sorted by a hash of its pixels, which is the same in any layout, and
+    `cifar100_order.npz` holds the permutation from that order to ours. It holds no pixels. It also
+    has the class names, since Hugging Face's list spells `crab` as `cra`.
+    """
     with (resources.files("ocar_repro") / "_data/cifar100_order.npz").open("rb") as file:
         shipped = dict(np.load(file))
     splits = []
@@ -153,11 +170,13 @@ def _from_parquet(place: Path) -> tuple[list[Any], list[str]]:
 
 
 def _from_pickles(place: Path) -> tuple[list[Any], list[str]]:
-    (*train, classes), (*test, _) = _read_pickle(place / "train"), _read_pickle(place / "test")
+    *train, classes = _read_pickle(place / "train")
+    *test, _ = _read_pickle(place / "test")
     return [*train, *test], classes
 
 
 def from_folders(place: Path, source: Source = SOURCE) -> tuple[list[Any], list[str]]:
+    "The splits and the class names, from `train/<class>/` and `test/<class>/` at 32 pixels."
     try:
         train, test = list_splits(place / "train", place / "test")
         return [
@@ -169,13 +188,18 @@ def from_folders(place: Path, source: Source = SOURCE) -> tuple[list[Any], list[
 
 
 def load_cifar100(folder: Path | None = None) -> Dataset:
-    "CIFAR-100, in any of its layouts."
+    "Load CIFAR-100, in any of its layouts."
     place = SOURCE.locate(folder)
     is_parquet = not (place / "train").exists()
     if not any(place.glob("test*.parquet" if is_parquet else "test")):
         raise FileNotFoundError(f"{place} holds train but not test, for CIFAR-100. {OWN_IMAGES}")
-    read = _from_pickles if (place / "train").is_file() else from_folders
-    (x, y, test_x, test_y), classes = (_from_parquet if is_parquet else read)(place)
+    if is_parquet:
+        splits, classes = _from_parquet(place)
+    elif (place / "train").is_file():
+        splits, classes = _from_pickles(place)
+    else:
+        splits, classes = from_folders(place)
+    x, y, test_x, test_y = splits
     subset = SOURCE.shortfall(f"{len(y)} + {len(test_y)} images", "50000 + 10000 images")
     dataset = Dataset(x, y, test_x, test_y, classes, subset=subset)
     if is_parquet and not subset and dataset.describe()["sha256"] != _DIGEST:

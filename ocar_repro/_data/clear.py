@@ -1,4 +1,13 @@
-"""Online CLEAR."""
+"""Loading CLEAR-10 (Lin et al., 2021) as a domain-incremental stream.
+
+It has photographs of the same 11 classes in ten time buckets. Each bucket is a task, tested on its
+own test images. The reference code scales the shorter side to 224 pixels and crops along the longer
+one. Our stored images must share one shape, so we keep the central square at 256 pixels and crop
+224 from that.
+
+This loader has been tested on small made-up trees only. Its download, from the authors' copy on
+Hugging Face, is untried. We know no checksums for that copy, so only the zip format's own guard it.
+"""
 
 import json
 from pathlib import Path
@@ -34,6 +43,12 @@ SOURCE = Source(
 
 
 def _list_buckets(split: Path) -> dict[int, Listing]:
+    """The images of each bucket and class.
+
+    `labeled_metadata.json` names a JSON file of image paths for each. Without it, we list
+    `labeled_images/<bucket>/<class>/`.
+    """
+
     def read(name: str) -> dict[str, dict[str, str]]:
         try:
             return dict(json.loads((split / name).read_bytes()))
@@ -62,7 +77,7 @@ def _read(split: Path, buckets: list[Listing], classes: list[str]) -> tuple[Imag
 
 
 def load_clear(folder: Path | None = None) -> Dataset:
-    "CLEAR-10's time buckets, in order."
+    "Load CLEAR-10's time buckets, in order."
     place = SOURCE.locate(folder)
     names = min(place.glob(SOURCE.markers[0]))
     classes = list(dict.fromkeys(map(composed, read_lines(names))))

@@ -1,4 +1,8 @@
-"""Finding and downloading."""
+"""Finding a standard data set on disk, or downloading it.
+
+A slow host needs most of an hour for CIFAR-100, so what has arrived is kept, and the next request
+asks for the rest. Downloads have been tested against a local server only.
+"""
 
 import hashlib
 import os
@@ -53,6 +57,7 @@ def _extend(url: str, part: Path) -> None:
 
 
 def _complete(url: str, part: Path) -> None:
+    "Download `url` into `part`, taking a broken transfer up again for as long as it gets further."
     while True:
         had = _size(part)
         try:
@@ -94,6 +99,7 @@ _DAMAGED = (EOFError, zlib.error, tarfile.TarError, zipfile.BadZipFile)
 
 
 def unreadable(path: Path, error: Exception) -> ValueError:
+    "The error for a data set's file that cannot be read."
     return ValueError(
         f"cannot read {path}: {error}. Restore it, or move the set away to download it again"
     )
@@ -126,10 +132,18 @@ class Source:
     parquet_folder: str = ""  # for a copy that needs no unpacking
 
     def locate(self, folder: Path | None) -> Path:
-        "The set's folder, downloaded if need be."
+        """The set's folder, downloaded if need be.
+
+        We look in `folder`, or else in `OCAR_DATA`, or else in the user's cache: under the set's
+        usual names, in the folder itself, and one level up. A folder that holds anything but
+        standard sets is never downloaded into. As `folder` it is refused, since it probably holds
+        the user's own images. As `OCAR_DATA` it is passed over for the cache.
+        """
         cache = files.cache_folder().resolve()
-        require_target(root := Path(folder or os.environ.get("OCAR_DATA") or cache).expanduser())
-        if place := self._find(root := root.resolve()):
+        root = Path(folder or os.environ.get("OCAR_DATA") or cache).expanduser()
+        require_target(root)
+        root = root.resolve()
+        if place := self._find(root):
             return place
         if root.is_file():
             raise NotADirectoryError(f"{root} is a file: pass the folder that holds {self.title}")
@@ -158,7 +172,8 @@ class Source:
         return sorted(hosts.values(), key=lambda urls: not (root / _name(urls[0])).exists())
 
     def _download(self, root: Path) -> Path:
-        scratch, failures = root / f".download-{self.title}", []
+        scratch = root / f".download-{self.title}"
+        failures = []
         for urls in self._copies(root):
             try:
                 scratch.mkdir(parents=True, exist_ok=True)
@@ -178,12 +193,14 @@ class Source:
         )
 
     def _install(self, urls: list[str], root: Path, scratch: Path) -> Path:
+        "Check and unpack in `scratch`. Only a whole set gets its name, so no part counts as data."
         is_packed = not urls[0].endswith(".parquet")
         target = root / (self.folders[0] if is_packed else self.parquet_folder)
         if target.exists() and any(target.iterdir()):
             raise FileExistsError(f"{target} exists and holds something else")
         paths = [self._obtain(url, root, scratch) for url in urls]
-        shutil.rmtree(unpacked := scratch / "unpacked", ignore_errors=True)
+        unpacked = scratch / "unpacked"
+        shutil.rmtree(unpacked, ignore_errors=True)
         unpacked.mkdir()
         for path in paths:
             if is_packed:
@@ -195,6 +212,7 @@ class Source:
         return target
 
     def _obtain(self, url: str, root: Path, scratch: Path) -> Path:
+        "The archive of `url`: the one that the user has put in `root`, or else a download."
         if not (theirs := root / _name(url)).exists():
             _fetch(url, self.archives[url], scratch / theirs.name)
             return scratch / theirs.name

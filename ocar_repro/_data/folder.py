@@ -1,4 +1,9 @@
-"""A user's folder."""
+"""Loading a user's folder of images, and telling its splits from its classes.
+
+The danger is a silent misreading: `train` and `test` taken for two classes, or two data sets for
+two classes. Under a split, every folder is a class, however deep its images lie. Without splits
+there must be a sign that the folders are classes, or the layout is refused.
+"""
 
 import re
 import warnings
@@ -41,7 +46,12 @@ def _rest(name: str, roles: tuple[str, ...]) -> list[str] | None:
 
 
 def _named(folder: Path, roles: tuple[str, ...], others: tuple[str, ...]) -> list[list[Path]]:
-    "The folders in `folder` that are named as one of `roles`, in groups of equal claim."
+    """The folders in `folder` that are named as one of `roles`, in groups of equal claim.
+
+    A class such as `bullet_train` has a split's word in its name too. So the rest of the name must
+    say nothing, as in `training_set`, or be shared with the other split, as in `seg_train` and
+    `seg_test`.
+    """
     found = [Path(entry) for entry in entries(folder)]
     shared = [[], *(_rest(path.name, others) for path in found)]
     named = [p for p in found if (rest := _rest(p.name, roles)) is not None and rest in shared]
@@ -94,6 +104,11 @@ _SESSION = re.compile(
 
 
 def _holds_classes(folder: Path) -> bool:
+    """Whether the folders in `folder` are classes.
+
+    `pets/cat/day1` and `both/pets/cat` have the same shape. So some class must hold images itself,
+    or in `images`, or all the inner folders must be named like days or sessions.
+    """
     below = subfolders(folder)
     if any(holds_images(sub) or (sub / "images").is_dir() for sub in below):
         return True
@@ -106,7 +121,9 @@ def _hold_sessions(folders: list[Path]) -> bool:
 
 
 def _find_splits(root: Path, depth: int = 0) -> tuple[Path, Path | None]:
-    below, is_train = subfolders(root), root.name.lower() in _TRAIN
+    "The training split and any test split, from `root` or from a level too high or too low."
+    below = subfolders(root)
+    is_train = root.name.lower() in _TRAIN
     trains = [] if is_train and _holds_classes(root) else _named(root, _TRAIN, _TEST)
     group = next(filter(None, trains), None)
     others = [sub for sub in below if _rest(sub.name, _TRAIN + _TEST) is None]
@@ -144,7 +161,7 @@ def _require_classes(folders: list[Path]) -> None:
 def load_folder(
     folder: Path | None = None, *, image_size: Sides = 32, interpolation: Resampling = "bicubic"
 ) -> Dataset:
-    "The `<class>/<image>` folders in `folder`, with or without splits above them."
+    "Load the `<class>/<image>` folders in `folder`, with or without splits above them."
     if folder is None:
         raise ValueError(f"the folder benchmark needs --data DIR. {_LAYOUT}")
     require_target(folder.expanduser())

@@ -1,4 +1,8 @@
-"""Columns by name."""
+"""Data frames of pandas, polars or Arrow, to which Narwhals gives one interface.
+
+A column is found by its name. If no name is exactly right, one that differs only in case or spacing
+will do.
+"""
 
 import re
 from collections.abc import Sequence
@@ -13,6 +17,7 @@ from ocar_repro._data.listing import composed
 
 
 def column_name(name: object) -> str:
+    "A column's name, with its accents composed and its spaces single."
     return " ".join(composed(str(name)).split())
 
 
@@ -50,13 +55,17 @@ def as_column(values: Any) -> Any:
 
 
 def find_column(name: str, names: Sequence[str]) -> str | None:
+    "The one of `names` that is `name`, or else the only one that differs from it in case alone."
+    if name in names:
+        return name
     alike = [other for other in names if other.casefold() == name.casefold()]
-    return name if name in names else alike[0] if len(alike) == 1 else None
+    return alike[0] if len(alike) == 1 else None
 
 
 def matched(wanted: Sequence[str], names: Sequence[str], where: object) -> list[str]:
     "What the `wanted` columns are called among `names`."
-    exact, found = set(names), list[str]()
+    exact = set(names)
+    found = []
     rest = list(exact - set(wanted))
     for name in wanted:
         if (other := name if name in exact else find_column(name, rest)) is None:
@@ -86,7 +95,13 @@ NAMED_AS_COUNTER = re.compile(r"|id|index|level_0|unnamed: \d+(\.\d+)?|__index_l
 
 
 def counts_rows(frame: Any, name: str, where: object) -> bool:
-    column, is_named = frame[name], bool(NAMED_AS_COUNTER.fullmatch(name))
+    """Whether the column `name` is a row counter, and so no feature.
+
+    One that is named like a row's number need not be in order. If its numbers repeat, it may be a
+    feature or a subject's number, and it is refused since we cannot tell which.
+    """
+    column = frame[name]
+    is_named = bool(NAMED_AS_COUNTER.fullmatch(name))
     if not column.dtype.is_numeric():
         return is_named
     values = column.cast(nw.Float64).to_numpy()
@@ -98,9 +113,3 @@ def counts_rows(frame: Any, name: str, where: object) -> bool:
             "drop it, or rename it if it is a feature"
         )
     return is_named or (len(values) >= 20 and bool((np.diff(values) == 1).all()))
-
-
-def features_of(frame: Any, where: object) -> tuple[list[str], list[str]]:
-    "The columns that are features, and those that only count the rows."
-    counters = [name for name in frame.columns if counts_rows(frame, name, where)]
-    return [name for name in frame.columns if name not in counters], counters

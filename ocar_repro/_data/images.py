@@ -1,4 +1,9 @@
-"""Reading image files."""
+"""Decoding any image file into the RGB picture that a viewer shows.
+
+Pillow's `convert("RGB")` is not enough. It ignores a camera's rotation tag and a colour profile,
+clips 16-bit grey to white, and uncovers whatever lies under transparent pixels. Each of those is
+silent, and would be learnt from.
+"""
 
 import io
 import threading
@@ -30,6 +35,7 @@ def _strips(image: Image.Image) -> Iterator[tuple[int, Image.Image]]:
 
 
 def span_of(image: Image.Image) -> Span:
+    "The range of an image's finite values, widened to include 0."
     low = high = 0.0
     for _, strip in _strips(image):
         values = np.nan_to_num(np.asarray(strip), posinf=0, neginf=0)
@@ -38,17 +44,29 @@ def span_of(image: Image.Image) -> Span:
 
 
 def scale_for(mode: str, low: float, high: float) -> Span:
+    """The values of black and white, for floats or 32-bit integers from `low` to `high`.
+
+    White is the first usual level that `high` exceeds by no more than a quarter. If that level is
+    so high that everything would be nearly black, white is `high` itself. Black is 0, unless the
+    values lie on both sides of it.
+    """
     white = next((level for level in WHITES[mode] if high <= 1.25 * level), high)
     if white > WHITES[mode][0] and high < white / 32:
         white = high
     # A value far below the rest, such as -9999, marks a missing pixel.
-    return low if -2 * white <= low < -white / 4 else 0, white
+    black = low if -2 * white <= low < -white / 4 else 0
+    return black, white
 
 
 def common_scale(mode: str, spans: Mapping[str, Span]) -> Span:
-    "One scale for the images of `mode`, which `spans` names."
+    """One scale for all the images of `mode`, which `spans` names.
+
+    With a guess for each file, one bright pixel would change the meaning of all the others. If the
+    one scale turns some files black, they cannot have been written on it, and the set is refused.
+    """
     brightest = max(spans, key=lambda name: spans[name][1])
-    lowest, highest = min(low for low, _ in spans.values()), spans[brightest][1]
+    lowest = min(low for low, _ in spans.values())
+    highest = spans[brightest][1]
     black, white = scale_for(mode, lowest, highest)
     dim = [
         name
@@ -63,7 +81,8 @@ def common_scale(mode: str, spans: Mapping[str, Span]) -> Span:
     return black, white
 
 
-_MOST_PIXELS, _MANY_PIXELS = 100_000_000, 16_000_000
+_MOST_PIXELS = 100_000_000
+_MANY_PIXELS = 16_000_000
 _ONE_LARGE_IMAGE = threading.RLock()  # so that memory does not grow with the number of threads
 
 
@@ -83,6 +102,7 @@ def _in_srgb(image: Image.Image, scale: Span, profile: bytes | None) -> Image.Im
 
 
 def require_size(image: Image.Image) -> None:
+    "Refuse an image that is empty or over 100 megapixels."
     if not 0 < image.width * image.height <= _MOST_PIXELS:
         fault = "over 100 megapixels" if image.width * image.height else "empty"
         raise ValueError(f"it is {image.width}×{image.height} pixels, which is {fault}")
@@ -90,7 +110,8 @@ def require_size(image: Image.Image) -> None:
 
 def as_viewed(image: Image.Image, scale: Span | None = None) -> Image.Image:
     "`image` upright, in sRGB with 8 bits a channel, on a white background."
-    profile, image = image.info.get("icc_profile"), ImageOps.exif_transpose(image) or image
+    profile = image.info.get("icc_profile")
+    image = ImageOps.exif_transpose(image) or image
     if image.mode not in WHITES:
         scale = 0, 2**16 - 1
     scale = scale or scale_for(image.mode, *span_of(image))
@@ -106,13 +127,14 @@ Size = int | Sequence[int]  # of a square, or the height and the width
 
 
 def sides(size: Size) -> tuple[int, int]:
+    "The height and the width."
     return (size, size) if isinstance(size, int) else (size[0], size[1])
 
 
-def as_square(
+def resize_and_crop(
     image: Image.Image, size: Size, scale: Span | None = None, resample: str = "bicubic"
 ) -> np.ndarray:
-    "The centre of the picture, at `size` pixels."
+    "Resize and centre-crop `image` to `size`, as RGB bytes."
     method = Image.Resampling[resample.upper()]
     return np.asarray(ImageOps.fit(as_viewed(image, scale), sides(size)[::-1], method))
 
@@ -145,17 +167,18 @@ def read_image(
     scales: Mapping[str, Span] | None = None,
     resample: str = "bicubic",
 ) -> np.ndarray:
-    "A (size, size, 3) array of bytes. `scales` holds the data set's scale for each mode."
+    "Read a file as (height, width, 3) bytes. `scales` holds the data set's scale for each mode."
     with _opened(path) as image:
         if not resize and image.size != (size, size):
             raise ValueError(f"it is {image.width}×{image.height} pixels, not {size}×{size}")
         height, width = sides(size)
         image.draft(None, (2 * width, 2 * height))  # a JPEG can be decoded at a smaller scale
         with _ONE_LARGE_IMAGE if image.width * image.height > _MANY_PIXELS else nullcontext():
-            return as_square(image, size, (scales or {}).get(image.mode), resample)
+            return resize_and_crop(image, size, (scales or {}).get(image.mode), resample)
 
 
 def _scales(paths: Sequence[Path]) -> dict[str, Span]:
+    "The scale for each mode. Only TIFF and the portable formats can need one, and are read twice."
     spans: dict[str, dict[str, Span]] = {}
     for path in paths:
         if path.suffix.lower() in (".tif", ".tiff", ".pgm", ".pnm", ".ppm"):
@@ -168,12 +191,13 @@ def _scales(paths: Sequence[Path]) -> dict[str, Span]:
 def decode(
     key: Path, paths: Sequence[Path], size: Size, resize: bool = True, resample: str = "bicubic"
 ) -> Images:
-    "The images in `paths`, cached under `key`."
+    "Decode all the images in `paths`, and cache them under `key`."
 
     def arrays() -> Iterator[np.ndarray]:
         with warnings.catch_warnings(), ThreadPoolExecutor(torch.get_num_threads()) as pool:
             warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # we have a limit
-            scales, step = _scales(paths), min(256, 1 + 32_000_000 // max(sides(size)) ** 2)
+            scales = _scales(paths)
+            step = min(256, 1 + 32_000_000 // max(sides(size)) ** 2)
             for start in range(0, len(paths), step):
                 yield from pool.map(
                     lambda p: read_image(p, size, resize, scales, resample),
@@ -186,5 +210,6 @@ def decode(
 def decode_split(
     key: Path, listing: Listing, classes: Sequence[str], size: int, resize: bool = True
 ) -> tuple[Images, Tensor]:
+    "Decode the images of `listing`, and give the index of each one's class among `classes`."
     paths, labels = label_files(listing, classes)
     return decode(key, paths, size, resize), labels

@@ -1,4 +1,9 @@
-"""A user's labels."""
+"""Checking a user's labels, and matching the classes of several Datasets.
+
+An `ImageFolder` numbers the folders that it finds. If the test folder lacks one class, its later
+numbers mean other classes than in training, and two folders for two tasks both start at 0. So
+wherever a Dataset names its classes, they are matched by name.
+"""
 
 import math
 import re
@@ -25,7 +30,10 @@ def label_key(label: Label) -> str:
 
 
 def require_one_spelling(labels: Iterable[Label]) -> None:
-    "Single letters may differ in case alone, as those of handwriting do."
+    """Refuse labels that differ only in case or spacing.
+
+    Single letters may differ in case alone, as those of handwriting do.
+    """
     spellings = defaultdict(list)
     for label in dict.fromkeys(labels):
         if isinstance(label, str) and len(label) > 1 and not is_number(label_key(label)):
@@ -43,6 +51,7 @@ def is_number(text: str) -> bool:
 
 
 def as_label(y: Any) -> Label:
+    "`y` as one whole number or name. Anything else is refused, with what to pass in its place."
     if np.prod(getattr(y, "shape", ())) == 1 and hasattr(y, "item"):
         y = y.item()
     if isinstance(y, int | str) or (isinstance(y, float) and y.is_integer()):
@@ -63,18 +72,20 @@ def _text(label: Label) -> str:
 
 @dataclass(eq=False)
 class _Names:
+    "One Dataset's name for each of its class numbers."
+
     by_number: Mapping[Any, str]
     targets: Any  # the label that the Dataset stores for each sample, if it shows them
-    hold: bool = True
+    hold: bool = True  # every label so far has reached us as the Dataset stores it
 
 
-_Origin = Callable[
-    [int | None], tuple[_Names | None, int | None]
-]  # from a sample's index, if known
+# From a sample's index, if known, to the names of its Dataset and its index there.
+_Origin = Callable[[int | None], tuple[_Names | None, int | None]]
 
 
 def _own_names(source: Any) -> _Names | None:
-    numbers, classes = getattr(source, "class_to_idx", None), getattr(source, "classes", None)
+    numbers = getattr(source, "class_to_idx", None)
+    classes = getattr(source, "classes", None)
     if isinstance(numbers, Mapping):
         table = {number: name for name, number in reversed(list(numbers.items()))}
     else:
@@ -103,10 +114,8 @@ def _origin(source: Any, depth: int = 0) -> _Origin:
     if depth > DEEPEST * 8:
         raise ValueError(f"the data has over {DEEPEST * 8} Datasets within one another")
     if isinstance(source, ConcatDataset):
-        parts, starts = (
-            [_origin(d, depth + 1) for d in source.datasets],
-            [0, *source.cumulative_sizes],
-        )
+        parts = [_origin(part, depth + 1) for part in source.datasets]
+        starts = [0, *source.cumulative_sizes]
 
         def of_part(index: int | None) -> tuple[_Names | None, int | None]:
             if index is None:
@@ -116,7 +125,8 @@ def _origin(source: Any, depth: int = 0) -> _Origin:
                         "parts name their classes differently: wrap each part, or use a Subset"
                     )
                 return None, None
-            part = bisect_right(starts, index := index % starts[-1]) - 1
+            index %= starts[-1]
+            part = bisect_right(starts, index) - 1
             return parts[part](index - starts[part])
 
         return of_part
@@ -124,18 +134,26 @@ def _origin(source: Any, depth: int = 0) -> _Origin:
         return lambda index: (names, index)
     held = getattr(source, "__dict__", {}).values()
     inner = [value for value in held if isinstance(value, Dataset) and value is not source]
-    inner = inner or [source.dataset] if hasattr(source, "dataset") else inner
+    if not inner and hasattr(source, "dataset"):
+        inner = [source.dataset]
     if len(inner) != 1:
         return _whatever_index((None, None))
-    origin, indices = _origin(inner[0], depth + 1), getattr(source, "indices", None)
+    origin = _origin(inner[0], depth + 1)
+    indices = getattr(source, "indices", None)
     if indices is not None and _same_length(source, indices):
         return lambda index: origin(None if index is None else int(indices[index]))
     return origin if _same_length(source, inner[0]) else _whatever_index(origin(None))
 
 
 def class_names(source: Any, labels: Sequence[Label]) -> list[str | None]:
-    "The name that `source` has for the label of each of its samples, if any."
-    origin, owners = _origin(source), []
+    """The class name that `source` has for the label of each of its samples, if any.
+
+    The names belong to the innermost Dataset, so we look through `Subset`, `ConcatDataset` and any
+    wrapper around one Dataset. A wrapper or a `target_transform` may have changed the labels on
+    purpose, so names count only for a Dataset whose every label reached us as it stores it.
+    """
+    origin = _origin(source)
+    owners = []
     for index, label in enumerate(labels):
         names, row = origin(index)
         if names and names.hold:
@@ -147,7 +165,11 @@ def class_names(source: Any, labels: Sequence[Label]) -> list[str | None]:
 
 
 def match_classes(labels: Sequence[Label], names: Sequence[str | None]) -> list[str]:
-    "The class of each sample."
+    """The class of each sample.
+
+    A bare number, from a tensor for example, means what it means in the Datasets that have names.
+    If those disagree, it is refused.
+    """
     meanings: dict[Label, set[str]] = {}
     for label, name in set(zip(labels, names, strict=True)):
         if name is not None:
@@ -175,7 +197,12 @@ def _is_other_number(name: str, label: Label) -> bool:
 
 
 def require_classes(labels: Sequence[Label]) -> None:
-    "Refuse `labels` that look like measurements."
+    """Refuse `labels` that look like regression targets.
+
+    Ages, prices and scores are often whole numbers, and each value would become a class. They have
+    many values, with gaps between them or stored as floats, and a good share occurs just once.
+    Whole numbers that fill a range with several samples each cannot be told from classes.
+    """
     counts = Counter(label for label in labels if not isinstance(label, str))
     if len(counts) < 20:
         return
@@ -183,10 +210,10 @@ def require_classes(labels: Sequence[Label]) -> None:
     are_floats = any(isinstance(label, float) for label in counts)
     has_gaps = max(counts) - min(counts) >= len(counts)
     if single >= len(counts) / 20 and (are_floats or has_gaps):
-        raise _measurements(counts)
+        raise _continuous_error(counts)
 
 
-def _measurements(values: Collection[float]) -> ValueError:
+def _continuous_error(values: Collection[float]) -> ValueError:
     return ValueError(
         f"the labels look like continuous targets, with {len(values)} values from {min(values):g} "
         f'to {max(values):g}. {_REGRESSION}. If they are classes, pass likelihood="categorical", '
@@ -195,20 +222,27 @@ def _measurements(values: Collection[float]) -> ValueError:
 
 
 def require_streamed_classes(seen: Mapping[int, tuple[int, int]]) -> None:
-    "The same for the start of a stream, from each label's count and first place."
+    """`require_classes` for the start of a stream, from each label's count and first place.
+
+    The start of a stream of many classes has gaps and single samples too, so this waits for more:
+    values that do not start near 0, as a numbering would, ones that stay single, or counts that
+    form a bell.
+    """
     if len(seen) < 20:
         return
-    low, high, samples = min(seen), max(seen), sum(count for count, _ in seen.values())
+    low, high = min(seen), max(seen)
+    samples = sum(count for count, _ in seen.values())
     singles = [first for count, first in seen.values() if count == 1]
     is_unlike_numbering = abs(low) > 1 + 5 * (high - low) / len(seen) or high - low > 25_000
     lasting = sum(first < samples - 100 for first in singles)
     share = 1 / 20 if is_unlike_numbering else 1 / 7
     has_tails = samples > 5 * len(seen) and high - low >= len(seen) and lasting >= share * len(seen)
     if has_tails or (is_unlike_numbering and len(singles) >= len(seen) / 4):
-        raise _measurements(seen)
+        raise _continuous_error(seen)
     if samples > 5 * len(seen) > high - low:  # a bell: neighbours alike, and both ends thin
         counts = np.array([seen.get(label, (0, 0))[0] for label in range(low, high + 1)])
-        ends, gaps = len(counts) // 5, counts - counts.mean()
+        ends = len(counts) // 5
+        gaps = counts - counts.mean()
         is_thin = counts[:ends].sum() + counts[-ends:].sum() < samples / 8
         if is_thin and gaps[1:] @ gaps[:-1] > 0.6 * gaps @ gaps:
-            raise _measurements(seen)
+            raise _continuous_error(seen)

@@ -1,4 +1,8 @@
-"""Listing folders of classes."""
+"""Listing the images in folders of classes, so that each counts once.
+
+A file is an image by its suffix. The list includes formats that Pillow may lack, such as HEIC, so
+that those are refused by name and not skipped in silence.
+"""
 
 import os
 import re
@@ -25,7 +29,7 @@ Listing = Mapping[str, Sequence[Path]]  # the files of each class
 
 
 def composed(name: str) -> str:
-    "macOS and Linux spell accents differently."
+    "`name` in Unicode's NFC form, since macOS and Linux spell accents differently."
     return unicodedata.normalize("NFC", name)
 
 
@@ -59,7 +63,7 @@ def read_lines(path: Path) -> list[str]:
 
 
 def require_target(path: Path) -> None:
-    "A link that leads nowhere may stand for a whole class, on a disk that is not mounted."
+    "Refuse a broken link, which may stand for a whole class on a disk that is not mounted."
     if path.is_symlink() and not os.path.exists(path) and not _DOCUMENT.fullmatch(path.name):
         raise ValueError(f"the link {path} leads nowhere ({path.readlink()}). Mend or remove it")
 
@@ -73,7 +77,8 @@ def _is_output(folder: Path, depth: int = 0) -> bool | None:
     "True for a folder of ours, False for one with data, and None for one with neither."
     found = entries(folder)
     marked = any(os.path.lexists(folder / name) for name in _MARKS)
-    if depth > DEEPEST or sum(map(_is_image, found)) > _MOST_PLOTS * marked:
+    most_images = _MOST_PLOTS if marked else 0
+    if depth > DEEPEST or sum(map(_is_image, found)) > most_images:
         return False
     for entry in found:
         if entry.is_symlink() and not os.path.isfile(entry):
@@ -87,6 +92,11 @@ def _is_output(folder: Path, depth: int = 0) -> bool | None:
 
 
 def is_output(folder: Path) -> bool:
+    """Whether `folder` holds only runs, sweeps, studies or reports, by the files that we write.
+
+    `--out` may lie inside `--data`. Such a folder is never a class, even with a few plots saved in
+    it.
+    """
     return bool(os.access(folder, os.R_OK | os.X_OK) and _is_output(folder))
 
 
@@ -102,6 +112,8 @@ def subfolders(folder: Path) -> list[Path]:
 
 @dataclass(frozen=True)
 class _Place:
+    "A file or folder that a walk has met."
+
     path: Path
     real: str  # without links
     split: int
@@ -112,6 +124,13 @@ class _Place:
 
 @dataclass
 class _Walk:
+    """A walk through some splits that follows links, since a split is often made of them.
+
+    A link may also lead back up, or to something that we have already, in another class or in the
+    other split. So we first take everything that needs no link, then what needs one, and so on.
+    Whatever is met for the second time is left out.
+    """
+
     splits: Sequence[Path]
     listings: list[dict[str, list[Path]]]
     waiting: deque[_Place] = field(default_factory=deque)
@@ -137,14 +156,19 @@ class _Walk:
             raise ValueError(f"{place.path} lies over {DEEPEST} folders deep")
         listing = self.listings[place.split]
         if place.label is not None:
-            listing.setdefault(place.label, []).extend([] if is_folder else [place.path])
+            images = listing.setdefault(place.label, [])
+            if not is_folder:
+                images.append(place.path)
         if len(listing) > MOST_CLASSES:
             raise ValueError(f"{self.splits[place.split]} holds over {MOST_CLASSES:,} classes")
-        for entry in entries(place.path) if is_folder else ():
-            self._meet(entry, place)
+        if is_folder:
+            for entry in entries(place.path):
+                self._meet(entry, place)
 
     def _meet(self, entry: os.DirEntry[str], parent: _Place) -> None:
-        path, is_link, is_folder = parent.path / entry.name, entry.is_symlink(), _is_folder(entry)
+        path = parent.path / entry.name
+        is_link = entry.is_symlink()
+        is_folder = _is_folder(entry)
         if is_link:
             require_target(path)
         real = os.path.realpath(path) if is_link else os.path.join(parent.real, entry.name)
@@ -174,7 +198,8 @@ def list_splits(*splits: Path) -> list[dict[str, list[Path]]]:
     walk.waiting += (_Place(split, os.path.realpath(split), n) for n, split in enumerate(splits))
     walk.visit_all()
     notes = "; ".join(walk.left_out[:3])
-    notes += f"; and {len(walk.left_out) - 3} more" if walk.left_out[3:] else ""
+    if len(walk.left_out) > 3:
+        notes += f"; and {len(walk.left_out) - 3} more"
     for split, listing in zip(splits, walk.listings, strict=True):
         empty = [
             f"the class folder {split / name} holds no images"
@@ -197,6 +222,7 @@ def _in_order(path: Path) -> str:
 
 
 def list_classes(split: Path) -> dict[str, list[Path]]:
+    "The images of each `<class>` folder in one split."
     return list_splits(split)[0]
 
 

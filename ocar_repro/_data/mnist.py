@@ -1,4 +1,7 @@
-"""MNIST, split and rotated."""
+"""Loading MNIST (LeCun, Cortes and Burges), for Split-MNIST and Rotated MNIST.
+
+We found no published protocol for either stream, so these are ours.
+"""
 
 import gzip
 import math
@@ -37,7 +40,8 @@ def _read_idx(path: Path) -> Tensor:
         path = path.with_suffix(".gz")
     try:
         data = gzip.decompress(path.read_bytes()) if path.suffix else path.read_bytes()
-        shape, start = np.frombuffer(data, ">i4", data[3], 4).tolist(), 4 + 4 * data[3]
+        shape = np.frombuffer(data, ">i4", data[3], 4).tolist()
+        start = 4 + 4 * data[3]
         if data[:3] != b"\0\0\x08" or len(data) != start + math.prod(shape):
             raise ValueError("it is cut short, or not an IDX file of bytes")
         return torch.tensor(np.frombuffer(data, np.uint8, offset=start)).view(shape)
@@ -46,14 +50,13 @@ def _read_idx(path: Path) -> Tensor:
 
 
 def load_mnist(folder: Path | None = None) -> Dataset:
-    "MNIST, as torchvision stores it."
+    "Load MNIST, as torchvision stores it."
     place = SOURCE.locate(folder)
     x, y, test_x, test_y = (_read_idx(place / name) for name in _FILES)
     if (len(x), len(test_x)) != (len(y), len(test_y)):
         raise ValueError(f"the images and labels in {place} differ in number")
-    if (x.ndim, y.ndim, test_x.ndim, test_y.ndim) != (3, 1, 3, 1) or (
-        torch.cat([y, test_y]) > 9
-    ).any():
+    has_right_axes = (x.ndim, y.ndim, test_x.ndim, test_y.ndim) == (3, 1, 3, 1)
+    if not has_right_axes or (torch.cat([y, test_y]) > 9).any():
         raise ValueError(f"the files in {place} are not images and their labels from 0 to 9")
     subset = SOURCE.shortfall(f"{len(y)} + {len(test_y)} images", "60000 + 10000 images")
     splits = x[..., None], y.long(), test_x[..., None], test_y.long()
@@ -67,14 +70,17 @@ def _rotate(images: Tensor, tasks: int) -> tuple[Tensor, Tensor]:
     turned = torch.empty_like(images)
     for k in range(tasks):  # all of a part's images turn together, as the channels of one
         planes = images[domains == k, :, :, 0]
-        turned[domains == k] = rotate(planes, 180 * k / tasks, InterpolationMode.BILINEAR)[
-            ..., None
-        ]
+        rotated = rotate(planes, 180 * k / tasks, InterpolationMode.BILINEAR)
+        turned[domains == k] = rotated[..., None]
     return turned, domains
 
 
 def load_rotated_mnist(folder: Path | None = None, *, tasks: Tasks = 10) -> Dataset:
-    "MNIST in `tasks` parts, each turned further anticlockwise."
+    """Load Rotated MNIST, which is domain-incremental: every task has all ten digits.
+
+    The images are dealt into `tasks` equal parts, so none is in two tasks. Part k, from 0, is
+    turned anticlockwise by 180 k / `tasks` degrees.
+    """
     mnist = load_mnist(folder)
     if tasks > len(mnist.test_labels):
         raise ValueError(f"{len(mnist.test_labels)} test images cannot fill tasks={tasks}")

@@ -1,4 +1,9 @@
-"""Random transforms."""
+"""Seeding a Dataset's random transforms, so that it gives the same data every time.
+
+A run knows its data by a digest, so it can resume only if the data is the same again. A transform
+may draw from PyTorch, NumPy or Python's `random`, and from their global generators or from one of
+its own.
+"""
 
 import random
 from collections.abc import Iterator
@@ -15,7 +20,9 @@ _LONGEST = 1000  # a longer list holds samples, not transforms
 
 def _generators(sources: Any) -> list[Any]:
     "The generators among the attributes of `sources`, of their attributes, and so on."
-    found, level, met = [], [sources], set()
+    found = []
+    level = [sources]
+    met = set()
     for _ in range(16):
         below: list[Any] = []
         for value in level:
@@ -26,7 +33,8 @@ def _generators(sources: Any) -> list[Any]:
                 found.append(value)
             elif isinstance(value, dict | list | tuple):
                 items = value.values() if isinstance(value, dict) else value
-                below += items if len(items) <= _LONGEST else ()
+                if len(items) <= _LONGEST:
+                    below += items
             else:
                 below += getattr(value, "__dict__", {}).values()
         level = below
@@ -41,7 +49,7 @@ def _is_unseeded(bits: Any) -> bool:
 
 @contextmanager
 def fixed_randomness(sources: Any) -> Iterator[None]:
-    "Within this, the global generators and those that `sources` hold start from a fixed state."
+    "Seed the global generators and those that `sources` hold, and afterwards put them back."
     with ExitStack() as restore:
         restore.enter_context(torch.random.fork_rng(devices=[]))
         restore.callback(random.setstate, random.getstate())

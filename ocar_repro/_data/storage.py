@@ -1,4 +1,9 @@
-"""Images on disk."""
+"""Decoded images on disk, and their cache.
+
+Decoded images all have one shape, so a file of them needs no index. Up to 256 MB is simply loaded,
+which covers CIFAR-100. Anything larger stays on disk and is read by rows, so memory does not grow
+with the data set.
+"""
 
 import hashlib
 import math
@@ -20,10 +25,13 @@ from torch import Tensor
 from ocar_repro import _files as files
 
 _LARGEST_IN_MEMORY = 256_000_000  # bytes
-MOST_IMAGES, MOST_CLASSES = 20_000_000, 100_000  # ImageNet-21k has 14 million, in 21,841
+MOST_IMAGES = 20_000_000  # ImageNet-21k has 14 million
+MOST_CLASSES = 100_000  # and 21,841
 
 
 class _Reader:
+    "An open file, which is closed with the last `DiskImages` that shares it."
+
     def __init__(self, file: IO[bytes]) -> None:
         self.file = file
         weakref.finalize(self, file.close)
@@ -46,7 +54,8 @@ class DiskImages:
         return len(self.rows)
 
     def __getitem__(self, index: Tensor) -> Tensor:
-        rows, file = self.rows[index].tolist(), self.reader.file
+        rows = self.rows[index].tolist()
+        file = self.reader.file
         images = torch.empty(len(rows), *self.image_shape, dtype=self.dtype)
         for row, image in zip(rows, images.numpy(), strict=True):
             file.seek(row * image.nbytes)
@@ -94,7 +103,8 @@ def scratch_file() -> IO[bytes]:
 
 def require_room(shape: tuple[int, ...], itemsize: int = 1) -> None:
     "Refuse images of `shape` before they fill the disk."
-    needed, folder = math.prod(shape) * itemsize, _scratch_folder()
+    needed = math.prod(shape) * itemsize
+    folder = _scratch_folder()
     if needed > (free := shutil.disk_usage(folder).free):
         raise ValueError(
             f"{shape[0]:,} images of {'×'.join(map(str, shape[1:]))} take {needed / 1e9:,.1f} GB, "
@@ -134,9 +144,15 @@ def cached(
     decode: Callable[[], Iterable[np.ndarray]],
     dtype: torch.dtype = torch.uint8,
 ) -> Images:
-    "The values of `shape` that `decode` yields from `sources`. One version is kept for each `key`."
+    """Cache the values of `shape` that `decode` yields from `sources`, once for each `key`.
+
+    The file is in the user's cache folder, because the data folder may be read-only. Its name holds
+    the size and times of every source, so any change is noticed. It ends with a checksum, so a file
+    that was damaged or cut short is decoded again.
+    """
     stamps = ((str(p), (s := p.stat()).st_size, s.st_mtime_ns, s.st_ctime_ns) for p in sources)
-    folder, stem = files.cache_folder() / "decoded", _digest([(key, shape[1:])])
+    folder = files.cache_folder() / "decoded"
+    stem = _digest([(key, shape[1:])])
     path = folder / f"{stem}-{_digest(stamps)}.v3"
     try:
         folder.mkdir(parents=True, exist_ok=True)

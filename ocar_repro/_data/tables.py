@@ -1,7 +1,11 @@
-"""A table of paths or of features."""
+"""Loading a CSV file of features or of image paths, with its rows as the order of the stream.
+
+Spreadsheets save tables in several dialects, which CleverCSV tells apart. The header is the first
+row that names the column we are looking for, so a title may stand above it. Labels are read as
+text, so `007` and `NA` are classes like any other.
+"""
 
 import csv
-import re
 from collections import Counter
 from collections.abc import Collection
 from itertools import islice
@@ -15,22 +19,18 @@ import torch
 from torch import Tensor
 
 from ocar_repro._benchmarks.datasets import Dataset, choose_test_set
-from ocar_repro._data.frames import (
-    NAMED_AS_COUNTER,
-    as_frame,
-    column_name,
-    features_of,
-    find_column,
-    values_in,
-)
+from ocar_repro._data.frames import NAMED_AS_COUNTER, as_frame, column_name, find_column
 from ocar_repro._data.images import Size, decode
 from ocar_repro._data.labels import label_key, require_classes, require_one_spelling
+from ocar_repro._data.number_formats import as_numbers
+from ocar_repro._data.schema import Schema
 from ocar_repro._data.storage import MOST_CLASSES, MOST_IMAGES, Images, subset
 from ocar_repro._limits import Resampling, Sides
 
 _PATHS = ("path", "file", "image", "filename", "filepath", "file_name", "file_path", "image_path")
 _SPLITS = {"train": False, "training": False, "test": True, "testing": True}
-_MOST_BYTES, _MOST_COLUMNS = 2_000_000_000, 100_000
+_MOST_BYTES = 2_000_000_000
+_MOST_COLUMNS = 100_000
 
 
 def _dialect(path: Path, wanted: str) -> tuple[str, int, list[str]]:
@@ -81,7 +81,7 @@ def _parse(path: Path, wanted: str, texts: Collection[str]) -> pd.DataFrame:
 
 
 def read_table(path: Path, wanted: str, texts: Collection[str] = ()) -> pd.DataFrame:
-    "The rows of a CSV file with a `wanted` column, by their numbers. The `texts` stay text."
+    "Read a CSV file with a `wanted` column, indexed by row number. The `texts` stay text."
     if not path.is_file():
         raise FileNotFoundError(f"{path} is not a file: name a CSV file")
     if path.stat().st_size > _MOST_BYTES:
@@ -97,55 +97,8 @@ def read_table(path: Path, wanted: str, texts: Collection[str] = ()) -> pd.DataF
     return table
 
 
-def _read_with(mark: str, cells: "pd.Series[str]") -> "pd.Series[float]":
-    between = "[" + {".": ",", ",": "."}[mark] + " '’\xa0\u202f]"
-    is_grouped = cells.str.fullmatch(rf"[-+]?[1-9]\d{{0,2}}({between}\d{{3}})+([{mark}]\d*)?")
-    plain = cells.mask(is_grouped, cells.str.replace(between, "", regex=True))
-    plain = plain.mask(plain.str.contains(between), "?").str.replace(mark, ".")
-    numbers = pd.to_numeric(plain.str.lower().replace({"true": "1", "false": "0"}), errors="coerce")
-    return numbers.astype(float).where(lambda values: values.abs() < 1e38)
-
-
-def as_numbers(table: pd.DataFrame, path: Path, optional: Collection[str] = ()) -> pd.DataFrame:
-    "`table` with every cell a finite number. An `optional` column of other texts stays as it is."
-    ways, marks, numbers = {}, set(), table.copy()
-    for name, cells in table.items():
-        if pd.api.types.is_numeric_dtype(cells) and (cells.astype(float).abs() < 1e38).all():
-            marks |= {"."} if (cells.astype(float) % 1).any() else set()
-            continue
-        cells = cells.fillna("").astype(str).str.replace("−", "-")
-        if len(signs := set(re.findall("[$€£¥%]", "".join(cells)))) == 1:
-            if (sign := signs.pop()) != "%" or cells.str.contains(sign).all():
-                cells = cells.str.replace(sign, "").str.strip()
-        cells = cells.str.replace(r"^\((.+)\)$", r"-\1", regex=True)  # as accountants write them
-        cells = cells.str.replace(r"^(\d.*)-$", r"-\1", regex=True)
-        read = {mark: _read_with(mark, cells) for mark in ".,"}
-        if whole := {mark: values for mark, values in read.items() if values.notna().all()}:
-            ways[name] = whole, cells
-            marks |= set(whole) if len(whole) == 1 else set()
-        elif name not in optional:
-            bad = cells[min(read.values(), key=lambda values: values.isna().sum()).isna()]
-            found = f"holds {bad.iloc[0]:.40}, not a number" if bad.iloc[0] else "is empty"
-            raise ValueError(f"{path}, row {bad.index[0]}: the column {name!r} {found}")
-    for name, (whole, cells) in ways.items():
-        if len(whole) == 2 and not whole["."].equals(whole[","]):
-            marked = cells[cells.str.contains("[.,]")]
-            used, other = ",." if "," in marked.iloc[0] else ".,"
-            is_grouped = len(marked) < len(cells) and marked.str.endswith("0").any()
-            is_point = table.attrs["separator"] == "," or (
-                used == "." and len(marked) == len(cells)
-            )
-            if len(marks) != 1 and not (is_grouped or is_point):
-                raise ValueError(
-                    f"{path}, row {marked.index[0]}: {marked.iloc[0]} in the column {name!r} could "
-                    "have decimals or thousands: save it with no mark between thousands"
-                )
-            whole = {"": whole[min(marks) if len(marks) == 1 else other if is_grouped else "."]}
-        numbers[name] = next(iter(whole.values()))
-    return numbers
-
-
 def _filled(table: pd.DataFrame, name: str, path: Path) -> "pd.Series[str]":
+    "The column `name`, which must have no empty cell."
     if len(empty := table.index[table[name] == ""]):
         raise ValueError(f"{path}, row {empty[0]}: the column {name!r} is empty")
     return table[name]
@@ -164,6 +117,7 @@ def _images(cells: "pd.Series[str]", path: Path, size: Size, resample: str) -> I
 
 
 def _held_out(table: pd.DataFrame, groups: Tensor, path: Path) -> Tensor:
+    "A mask of the test rows: those that `split` names, or else a fifth of each of the `groups`."
     if "split" not in table:
         return choose_test_set(groups)
     is_test = table["split"].str.lower().map(_SPLITS)
@@ -183,16 +137,16 @@ def _numbered(cells: "pd.Series[str]", held: Tensor, what: str) -> tuple[Tensor,
     return torch.tensor(numbers.to_numpy(dtype=np.int64)), names
 
 
-def _classes(cells: "pd.Series[str]", is_believed: bool) -> "pd.Series[str]":
+def _classes(cells: "pd.Series[str]", is_categorical: bool) -> "pd.Series[str]":
     "Each label, in the shortest of its spellings that the file has."
     spellings = sorted(cells.unique(), key=lambda name: (len(name), name), reverse=True)
     names = {label_key(name): name for name in spellings}
     labels = cells.map({name: names[label_key(name)] for name in spellings})
-    if not is_believed:
+    if not is_categorical:
         require_one_spelling(spellings)
-        measured = pd.to_numeric(labels.str.replace(",", "."), errors="coerce")
-        if measured.notna().all() and not labels.str.match(r"0\d").any():
-            require_classes((measured if (measured % 1).any() else measured.map(int)).tolist())
+        values = pd.to_numeric(labels.str.replace(",", "."), errors="coerce")
+        if values.notna().all() and not labels.str.match(r"0\d").any():
+            require_classes((values if (values % 1).any() else values.map(int)).tolist())
     return labels
 
 
@@ -204,13 +158,19 @@ def load_table(
     image_size: Sides = 32,
     interpolation: Resampling = "bicubic",
 ) -> Dataset:
-    "A CSV file with a label in each row, and the path of an image or some features."
+    """Load a CSV file with a label in each row, and the path of an image or some features.
+
+    Without a column of paths, every column is a feature but the label, `split`, `task` and any that
+    only counts the rows.
+    """
     if file is None:
         raise ValueError("the csv benchmark needs --data FILE.csv")
     path, wanted = file.expanduser().resolve(), column_name(label_column)
     table = read_table(path, wanted, {wanted.casefold(), *_PATHS, "split", "task"})
     if (label := find_column(wanted, list(table.columns))) is None:
-        found = ", ".join(table.columns[:8]) + ", …" * (len(table.columns) > 8)
+        found = ", ".join(table.columns[:8])
+        if len(table.columns) > 8:
+            found += ", …"
         raise ValueError(f"{path} has no column {wanted!r}: set label_column to one of {found}")
     special = {name: name.casefold() for name in table.columns if name != label}
     if wanted.casefold() in special.values() and label_column == "label":
@@ -218,7 +178,7 @@ def load_table(
     table = table.rename(
         columns={k: v for k, v in special.items() if v in (*_PATHS, "split", "task")}
     )
-    labels = _classes(_filled(table, label, path).map(column_name), is_believed=bool(likelihood))
+    labels = _classes(_filled(table, label, path).map(column_name), is_categorical=bool(likelihood))
     if not 2 <= (count := labels.nunique()) <= MOST_CLASSES:
         raise ValueError(f"{path} has {count:,} classes, and must have 2 to {MOST_CLASSES:,}")
     tasks = _filled(table, "task", path) if "task" in table and label != "task" else None
@@ -226,19 +186,25 @@ def load_table(
     held = _held_out(table, torch.tensor(groups), path)
     y, classes = _numbered(labels, held, "class")
     domains = None if tasks is None else _numbered(tasks, held, "task")[0]
-    columns: list[str] | None = None
-    left_out: list[str] = []
+    schema = Schema("run")
     if paths := [name for name in _PATHS if name in table and name != label]:
         x = _images(_filled(table, paths[0], path), path, image_size, interpolation)
     else:
         rest = table.drop(columns=[label, "split", "task"], errors="ignore")
-        frame = as_frame(
-            as_numbers(rest, path, list(filter(NAMED_AS_COUNTER.fullmatch, rest.columns)))
-        )
-        columns, left_out = features_of(frame, path)
-        if not columns:
+        may_be_text = list(filter(NAMED_AS_COUNTER.fullmatch, rest.columns))
+        frame = as_frame(as_numbers(rest, path, may_be_text))
+        schema = schema.with_columns(frame, path)
+        if not schema.columns:
             raise ValueError(f"{path} has neither a column called path nor any features")
-        x = values_in(frame, columns, path).float()
-    splits = subset(x, ~held), y[~held], subset(x, held), y[held]
-    each = None if domains is None else (domains[~held], domains[held])
-    return Dataset(*splits, classes, each, is_ordered=True, columns=columns, left_out=left_out)
+        x = schema.encode_table(frame, path)
+    return Dataset(
+        train_inputs=subset(x, ~held),
+        train_labels=y[~held],
+        test_inputs=subset(x, held),
+        test_labels=y[held],
+        classes=classes,
+        domains=None if domains is None else (domains[~held], domains[held]),
+        is_ordered=True,
+        columns=schema.columns,
+        left_out=list(schema.left_out),
+    )

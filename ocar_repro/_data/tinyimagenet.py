@@ -1,4 +1,9 @@
-"""TinyImageNet."""
+"""Loading the standard `tiny-imagenet-200` folder (Stanford CS231n, from ImageNet).
+
+It has 200 classes of 64-pixel images, a few of them grey. Its `test` folder has no labels, so the
+flat `val` folder is the test set, labelled by `val_annotations.txt`. The line order of `wnids.txt`
+numbers the classes. At 1.2 GB decoded, the training images stay on disk.
+"""
 
 import re
 from collections import Counter
@@ -39,7 +44,7 @@ def _list_validation(folder: Path) -> dict[str, list[Path]]:
 
 
 def load_tinyimagenet(folder: Path | None = None) -> Dataset:
-    "TinyImageNet, with its validation images as the test set."
+    "Load TinyImageNet, with its validation images as the test set."
     place = SOURCE.locate(folder)
     classes = " ".join(read_lines(place / "wnids.txt")).split()
     train, test = list_classes(place / "train"), _list_validation(place / "val")

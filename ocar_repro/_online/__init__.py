@@ -1,0 +1,1 @@
+"""`OnlineLearner`, and what it needs around a `Trainer`."""

@@ -1,4 +1,9 @@
-"""The checks that every method must pass."""
+"""`check_method`: the checks that every method must pass, ours or a user's.
+
+Each check feeds the same small stream of images to two learners, does something to one of them that
+should not matter, and compares their weights and predictions bit for bit. The network starts with
+one output, so its head has to grow.
+"""
 
 import tempfile
 from collections.abc import Callable
@@ -20,29 +25,34 @@ def _network() -> nn.Module:
 
 
 def check_method(method: str | Callable[..., Any], **settings: Any) -> None:
-    """Raise an AssertionError that names the first rule which `method` breaks.
+    """Check a method, and raise an AssertionError that names the first rule which it breaks.
 
     Its head must grow with the classes. Saving and loading, predicting, and a batch that is
     refused must each change nothing. `settings` are those of an `OnlineLearner`.
     """
-    generator, y = torch.Generator().manual_seed(0), torch.arange(96) // 24 * 7
+    generator = torch.Generator().manual_seed(0)
+    y = torch.arange(96) // 24 * 7
     x = (torch.randint(128, (96, 3, 8, 8), generator=generator) + 6 * y.view(-1, 1, 1, 1)).byte()
     Pair = tuple[OnlineLearner, nn.Module]
 
     def outcome(between: Callable[[OnlineLearner], Pair | None]) -> list[Tensor]:
         options: dict[str, Any] = {"memory_size": 20, "augment": True} | settings
-        learner = OnlineLearner(model := _network(), method, **options)
+        model = _network()
+        learner = OnlineLearner(model, method, **options)
         for index, batch in enumerate(zip(x.split(8), y.split(8), strict=True)):
             learner.observe(*batch)
-            learner, model = (between(learner) if index % 4 == 1 else None) or (learner, model)
+            if index % 4 == 1 and (replacement := between(learner)):
+                learner, model = replacement
         if len(list(model.parameters())[-1]) != 4 or sorted(learner.classes) != [0, 7, 14, 21]:
             raise AssertionError("a growing head: it must end with a row for each class")
         return [*learner.predict_with_confidence(x), *model.parameters()]
 
     def resume(learner: OnlineLearner) -> Pair:
         with tempfile.TemporaryDirectory() as folder:
-            learner.save(path := Path(folder, "learner.pt"))
-            return OnlineLearner.load(path, model := _network(), method=method), model
+            path = Path(folder, "learner.pt")
+            learner.save(path)
+            model = _network()
+            return OnlineLearner.load(path, model, method=method), model
 
     def predict(learner: OnlineLearner) -> None:
         learner.predict(x)
@@ -52,11 +62,16 @@ def check_method(method: str | Callable[..., Any], **settings: Any) -> None:
             with suppress(ValueError):
                 learner.observe(*bad)
 
-    rules = {"running again": lambda _: None, "resuming": resume, "predicting": predict}
+    rules: dict[str, Callable[[OnlineLearner], Pair | None]] = {
+        "running again": lambda _: None,
+        "resuming": resume,
+        "predicting": predict,
+        "a bad batch": refuse,
+    }
     try:
         expected = outcome(lambda _: None)
     except (RuntimeError, IndexError) as error:
         raise AssertionError(f"a growing head, or the step itself, fails: {error}") from error
-    for rule, between in (rules | {"a bad batch": refuse}).items():
+    for rule, between in rules.items():
         message = f"{rule} changes the learner"
         torch.testing.assert_close(outcome(between), expected, rtol=0, atol=0, msg=message)

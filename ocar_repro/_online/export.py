@@ -1,4 +1,9 @@
-"""Exporting the predictor."""
+"""Exporting any method's predictor as a module that needs only PyTorch.
+
+What predicts is often not the network that was trained. It may be an EMA of the weights, a fitted
+head, or the class means of the replay buffer. So that none of these is described a second time,
+`torch.export` traces the very function that `predict` calls, with the normalisation before it.
+"""
 
 import json
 import warnings
@@ -15,6 +20,8 @@ from ocar_repro._gpu.host import served_by, upload
 
 
 class _Predictor(nn.Module):
+    "`scores` as a module that takes images with their channels first."
+
     def __init__(self, scores: Callable[[Tensor], Tensor]) -> None:
         super().__init__()
         self.scores = scores
@@ -29,7 +36,7 @@ def exported(
     classes: list[int | str],
     path: Path | None,
 ) -> nn.Module:
-    "`scores` as a module, for batches of any size like `example`."
+    "Export `scores` as a module, for batches of any size like `example`."
     scores(example)  # what a method fits on demand is fitted now, and not in the trace
     example = example.permute(0, 3, 1, 2).contiguous() if example.ndim == 4 else example
     try:

@@ -1,4 +1,8 @@
-"""Labels, there and back."""
+"""Label encoding for a stream, and telling classification from regression.
+
+Labels are matched by their text, so `3`, `3.0` and `"3"` are one class. They come back as the kind
+that came first.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ocar_repro._data.arrays import as_tensor, require_bounded
 from ocar_repro._data.labels import (
     as_label,
     is_number,
@@ -16,13 +21,75 @@ from ocar_repro._data.labels import (
 )
 from ocar_repro._data.listing import composed
 from ocar_repro._data.storage import MOST_CLASSES
-from ocar_repro._online.inputs import as_tensor, require_ordinary
 
 Class = int | str
-Sightings = dict[int, tuple[int, int]]  # how often each whole number came, and when first
+LabelCounts = dict[int, tuple[int, int]]  # how often each whole number came, and when first
 
 
-def _plain(y: Any) -> Class:
+class Labels:
+    """A label encoder that grows: the user's label for each class index that a method knows.
+
+    `encode` and `counted` change nothing. Their results go to `add` once a batch is accepted.
+    """
+
+    def __init__(self, by_index: dict[int, Class], counts: LabelCounts | None = None) -> None:
+        self.by_index: dict[int, Class] = {}
+        self.counts = counts  # None, if the labels are known to be classes
+        self._indices: dict[str, int] = {}
+        self.add(by_index)
+
+    def add(self, new: dict[int, Class], counts: LabelCounts | None = None) -> None:
+        "Add the `new` classes, and keep the latest `counts`."
+        self.by_index |= new
+        self.counts = counts or self.counts
+        # A label's exact text comes before any other spelling of it.
+        self._indices = {label_key(label): index for index, label in new.items()} | self._indices
+        self._indices |= {str(label): index for index, label in new.items()}
+
+    def _key(self, label: Class) -> str:
+        return str(label) if str(label) in self._indices else label_key(label)
+
+    def counted(self, y: Sequence[Any], outputs: int) -> LabelCounts | None:
+        "The label counts with `y` added. Refuses whole numbers that look like regression targets."
+        if self.counts is None or any(isinstance(label, str) for label in y):
+            return None
+        counts = dict(self.counts)
+        samples = sum(count for count, _ in counts.values())
+        for place, label in enumerate(map(int, y), samples):
+            count, first = counts.get(label, (0, place))
+            counts[label] = count + 1, first
+        if len(counts) > len(self.counts) and not 0 <= min(counts) <= max(counts) < outputs:
+            require_streamed_classes(counts)
+        return counts
+
+    def encode(self, y: Sequence[Any]) -> tuple[Tensor, dict[int, Class]]:
+        "The class index of each label, and the classes that are new."
+        labels = [_as_class(label) for label in y]
+        new: dict[str, Class] = {}
+        for label in labels:
+            if self._key(label) not in self._indices:
+                first = next(iter(self.by_index.values()), labels[0])
+                new.setdefault(self._key(label), _same_kind(first, label))
+        if new and self.counts is not None:
+            require_one_spelling([*self.by_index.values(), *new.values()])
+        if len(self.by_index) + len(new) > MOST_CLASSES:
+            raise ValueError(f"a learner takes at most {MOST_CLASSES:,} classes")
+        start = max(self.by_index, default=-1) + 1 if new else 0
+        fresh = {key: index for index, key in enumerate(new, start)}
+        keys = map(self._key, labels)
+        indices = [fresh[key] if key in fresh else self._indices[key] for key in keys]
+        return torch.tensor(indices, dtype=torch.long), dict(enumerate(new.values(), start))
+
+    def decode(self, indices: Tensor, like: Any) -> Any:
+        "The label of each index: a tensor if they are numbers and `like` is one, else an array."
+        labels = [self.by_index[index] for index in indices.tolist()]
+        if isinstance(next(iter(self.by_index.values())), str):
+            return np.array(labels, dtype=object)
+        numbers = torch.tensor(labels) if labels else indices
+        return numbers.to(like.device) if isinstance(like, Tensor) else numbers.numpy()
+
+
+def _as_class(y: Any) -> Class:
     label = as_label(y)
     if isinstance(label, str):
         return composed(label)
@@ -31,63 +98,8 @@ def _plain(y: Any) -> Class:
     return label if isinstance(label, bool) else int(label)
 
 
-class Labels:
-    "The user's label for each number that a method knows."
-
-    def __init__(self, by_number: dict[int, Class], sightings: Sightings | None = None) -> None:
-        self.by_number, self._numbers = dict[int, Class](), dict[str, int]()
-        self.sightings = sightings  # None, if the labels are known to be classes
-        self.enter(by_number)
-
-    def enter(self, new: dict[int, Class], sightings: Sightings | None = None) -> None:
-        self.by_number |= new
-        self.sightings = sightings or self.sightings
-        self._numbers = {label_key(label): n for n, label in new.items()} | self._numbers
-        self._numbers |= {str(label): number for number, label in new.items()}
-
-    def _key(self, label: Class) -> str:
-        return str(label) if str(label) in self._numbers else label_key(label)
-
-    def sighted(self, y: Sequence[Any], outputs: int) -> Sightings | None:
-        "The sightings once `y` has joined them, unless they show measurements."
-        if self.sightings is None or any(isinstance(label, str) for label in y):
-            return None
-        seen, before = dict(self.sightings), sum(count for count, _ in self.sightings.values())
-        for place, label in enumerate(map(int, y), before):
-            count, first = seen.get(label, (0, place))
-            seen[label] = count + 1, first
-        if len(seen) > len(self.sightings) and not 0 <= min(seen) <= max(seen) < outputs:
-            require_streamed_classes(seen)
-        return seen
-
-    def read(self, y: Sequence[Any]) -> tuple[Tensor, dict[int, Class]]:
-        "The number of each label, and the classes that are new."
-        labels, new = [_plain(label) for label in y], dict[str, Class]()
-        for label in labels:
-            if self._key(label) not in self._numbers:
-                first = next(iter(self.by_number.values()), labels[0])
-                new.setdefault(self._key(label), _like(first, label))
-        if new and self.sightings is not None:
-            require_one_spelling([*self.by_number.values(), *new.values()])
-        if len(self.by_number) + len(new) > MOST_CLASSES:
-            raise ValueError(f"a learner takes at most {MOST_CLASSES:,} classes")
-        start = max(self.by_number, default=-1) + 1 if new else 0
-        fresh = {key: number for number, key in enumerate(new, start)}
-        numbers = [
-            fresh[key] if key in fresh else self._numbers[key] for key in map(self._key, labels)
-        ]
-        return torch.tensor(numbers, dtype=torch.long), dict(enumerate(new.values(), start))
-
-    def name(self, numbers: Tensor, like: Any) -> Any:
-        "A tensor for a tensor `like`, if the labels are numbers. Otherwise an array."
-        labels = [self.by_number[number] for number in numbers.tolist()]
-        if isinstance(next(iter(self.by_number.values())), str):
-            return np.array(labels, dtype=object)
-        named = torch.tensor(labels) if labels else numbers
-        return named.to(like.device) if isinstance(like, Tensor) else named.numpy()
-
-
-def _like(first: Class, label: Class) -> Class:
+def _same_kind(first: Class, label: Class) -> Class:
+    "`label` as a name or as a number, whichever `first` is."
     if isinstance(first, str) == isinstance(label, str):
         return label
     if not (is_number(label_key(first)) and is_number(label_key(label))):
@@ -96,6 +108,11 @@ def _like(first: Class, label: Class) -> Class:
 
 
 def likelihood_of(values: list[Any], outputs: int) -> str:
+    """The likelihood that the first batch's targets imply, where the user has named none.
+
+    Floats with a fraction mean regression. Floats that are all whole could mean either, so for a
+    network with one output they are refused.
+    """
     try:
         y = as_tensor(values, "y")
     except ValueError:
@@ -106,7 +123,7 @@ def likelihood_of(values: list[Any], outputs: int) -> str:
         return "gaussian"
     if outputs == 1 and y.numel() == len(y):
         raise ValueError(
-            f"targets such as {y.flatten()[0]:.1f} could be classes or measurements: pass "
+            f"targets such as {y.flatten()[0]:.1f} could mean classification or regression: pass "
             'likelihood="categorical" or likelihood="gaussian"'
         )
     return "categorical"
@@ -117,9 +134,10 @@ def outputs_for(values: list[Any]) -> int:
     return max(1, len(values[0])) if isinstance(values[0], list | tuple) else 1
 
 
-def as_targets(values: list[Any], outputs: int) -> Tensor:
+def regression_targets(values: list[Any], outputs: int) -> Tensor:
+    "The targets of a regression, as (samples, `outputs`) in float64."
     y = as_tensor(values, "y").cpu()
-    require_ordinary(y, "y", largest=1e30)
+    require_bounded(y, "y", largest=1e30)
     if y.ndim > 2 or y[0].numel() != outputs:
         raise ValueError(
             f"for regression the network needs an output for each target: it has {outputs}, "

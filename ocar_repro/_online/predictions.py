@@ -1,4 +1,9 @@
-"""Predictions as a table."""
+"""The CSV file of `ocar predict`: a row of path, label and confidence for each sample.
+
+Images are read a few at a time, so a folder of any size takes little memory. One that cannot be
+read costs only its own row, and the command then ends with an error. A spreadsheet would take a
+cell that starts with `=` for a formula, so such a cell gets an apostrophe before it.
+"""
 
 import csv
 import warnings
@@ -11,17 +16,23 @@ from PIL import Image
 
 from ocar_repro._data.frames import matched
 from ocar_repro._data.listing import list_images
-from ocar_repro._data.tables import as_numbers, read_table
+from ocar_repro._data.number_formats import as_numbers
+from ocar_repro._data.tables import read_table
 from ocar_repro._files import as_cell
 from ocar_repro._online.learner import OnlineLearner
 
 
 def _rows(learner: OnlineLearner, names: Sequence[object], x: Any) -> list[list[Any]]:
-    answers, chances = learner.predict_with_confidence(x)
-    rows = [answer if isinstance(answer, list) else [answer] for answer in answers.tolist()]
-    shown = [""] * len(rows) if chances is None else [f"{chance:.4f}" for chance in chances]
-    tails = [[cell] if learner.classes else [] for cell in shown]
-    return [[str(name), *row, *tail] for name, row, tail in zip(names, rows, tails, strict=True)]
+    "For each sample its name, and then its label and confidence, or its targets."
+    answers, confidence = learner.predict_with_confidence(x)
+    classifies = bool(learner.classes)
+    rows = []
+    for index, (name, answer) in enumerate(zip(names, answers.tolist(), strict=True)):
+        row = [str(name), *answer] if isinstance(answer, list) else [str(name), answer]
+        if classifies:
+            row.append("" if confidence is None else f"{confidence[index]:.4f}")
+        rows.append(row)
+    return rows
 
 
 def _table_rows(learner: OnlineLearner, columns: list[str], path: Path) -> list[list[Any]]:
@@ -37,19 +48,21 @@ def _image_rows(learner: OnlineLearner, paths: list[Path], unread: list[Path]) -
         if len(paths) == 1:
             warnings.warn(str(error), stacklevel=2)
             unread += paths
-        for path in paths if len(paths) > 1 else ():
-            yield from _image_rows(learner, [path], unread)
+        else:  # find the one at fault
+            for path in paths:
+                yield from _image_rows(learner, [path], unread)
 
 
 def write_predictions(learner: OnlineLearner, places: Sequence[Path], out: TextIO) -> None:
-    "For the images in `places`, or the rows of those CSV files if the learner takes a table."
-    unread, writer = list[Path](), csv.writer(out, lineterminator="\n")
+    "Predict the images in `places`, or the rows of those CSV files if the learner takes a table."
+    writer = csv.writer(out, lineterminator="\n")
+    unread: list[Path] = []
     batches: Iterable[Iterable[list[Any]]]
     if columns := learner.columns:
         batches = [_table_rows(learner, columns, place) for place in places]
         first = next(iter(batches[0]))
     else:
-        (first,) = _rows(learner, [""], [Image.new("RGB", (1, 1))])  # or it takes no pictures
+        (first,) = _rows(learner, [""], [Image.new("RGB", (1, 1))])  # raises if it takes no images
         paths = [path for place in places for path in list_images(place)]
         batches = (
             _image_rows(learner, paths[n : n + 64], unread) for n in range(0, len(paths), 64)

@@ -1,4 +1,4 @@
-"""What the default learner promises: late classes, units, wild values, drift, text and threads."""
+"""What the default learner promises: late classes, scaling, outliers, drift, text and threads."""
 
 import copy
 import signal
@@ -39,7 +39,7 @@ def error(x, y=HEIGHTS, **options):
 
 
 @pytest.mark.parametrize(("freeze", "size"), [(False, 10), (False, 1), (True, 10)])
-def test_a_late_class_is_heard_after_twenty_samples(freeze, size):
+def test_a_late_class_is_predicted_after_twenty_samples(freeze, size):
     old, new = np.flatnonzero(NUMERALS[:1200] != 3), np.flatnonzero(NUMERALS == 3)
     learner = learnt(DIGITS[old], NUMERALS[old], freeze=freeze)
     others = 1200 + np.flatnonzero(NUMERALS[1200:] != 3)
@@ -90,14 +90,14 @@ def test_a_trained_classifier_keeps_its_predictions_and_exports_them():
 
 @pytest.mark.parametrize(("row", "value"), [(0, -9999), (7, 1e3), (205, 1e12), (590, -1e25)])
 @pytest.mark.parametrize("size", [1, 10])
-def test_one_wild_target_drags_nothing(row, value, size):
+def test_one_outlying_target_does_no_harm(row, value, size):
     spoilt = np.where(np.arange(900) == row, value, HEIGHTS)
     assert error(Z, spoilt, size=size, likelihood="gaussian") < 1.4 * error(Z, size=size)
 
 
 @pytest.mark.parametrize(("row", "value"), [(0, -9999), (5, 1e9), (300, -9999)])
 @pytest.mark.parametrize("method", ["ocar-max", "ocar-auto"])
-def test_one_wild_row_drags_nothing(row, value, method):
+def test_one_outlying_row_does_no_harm(row, value, method):
     def accuracy(x):
         learner = learnt(x[:800], NUMERALS[:800], method=method)
         return (learner.predict(DIGITS[800:]) == NUMERALS[800:]).mean()
@@ -117,7 +117,7 @@ def test_adam_keeps_its_own_rate_in_a_regression():
     assert error(Z, optimizer="adam") == error(Z, optimizer="adam", lr=0.001)
 
 
-def test_a_memory_smaller_than_the_classes_does_ocar_plus_no_harm():
+def test_a_replay_buffer_smaller_than_the_classes_does_ocar_plus_no_harm():
     learners = (
         learnt(DIGITS[:500], NUMERALS[:500], None, "ocar-plus", memory_size=n) for n in (0, 3)
     )

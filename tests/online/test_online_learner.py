@@ -315,7 +315,7 @@ def test_a_user_s_method_is_passed_again_and_never_imported_from_the_file(tmp_pa
     assert_same(state_of(feed(loaded, X, Y)), state_of(feed(learner, X, Y)))
 
 
-def test_its_state_stops_growing_once_the_memory_is_full(tmp_path):
+def test_its_state_stops_growing_once_the_replay_buffer_is_full(tmp_path):
     (x, y), learner, sizes = (
         blobs(),
         OnlineLearner(mlp(), memory_size=12, passes=1, refit_every=1),

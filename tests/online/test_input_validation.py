@@ -1,4 +1,4 @@
-"""Whatever a user brings gives the right result, or a refusal in a line that changes nothing."""
+"""Input validation: the right result, or a refusal in a line that changes nothing."""
 
 import csv
 import io
@@ -56,7 +56,7 @@ def test_whole_floats_could_be_either_so_it_asks():
 @pytest.mark.parametrize(
     "scores", [load_diabetes().target, np.random.default_rng(0).normal(45, 10, 442)]
 )
-def test_whole_measurements_are_questioned_as_soon_as_they_show(scores, size):
+def test_whole_regression_targets_are_questioned_as_soon_as_they_show(scores, size):
     learner, x = OnlineLearner(mlp(), "er", passes=1, batch_size=500), np.zeros((size, 4))
     with pytest.raises(ValueError, match="likelihood="):
         for start in range(0, 200, size):
@@ -69,7 +69,7 @@ def test_whole_measurements_are_questioned_as_soon_as_they_show(scores, size):
 
 @pytest.mark.parametrize("seed", range(20))
 @pytest.mark.parametrize(("classes", "first"), [(77, 0), (100, 1), (1000, 0)])
-def test_many_classes_are_not_taken_for_measurements(classes, first, seed):
+def test_many_classes_are_not_taken_for_regression_targets(classes, first, seed):
     random = np.random.default_rng(seed)
     shuffled = random.integers(classes, size=1500)
     in_tasks = np.concatenate(
@@ -78,8 +78,8 @@ def test_many_classes_are_not_taken_for_measurements(classes, first, seed):
     for stream in (shuffled, in_tasks):
         labels = Labels({}, {})
         for batch in np.split(stream + first, 150):
-            labels.enter({}, labels.sighted(batch.tolist(), outputs=1))
-        assert len(labels.sightings) == len(set(stream))
+            labels.add({}, labels.counted(batch.tolist(), outputs=1))
+        assert len(labels.counts) == len(set(stream))
 
 
 def test_one_class_in_two_spellings_is_refused_but_one_number_is_one_class():
@@ -153,7 +153,7 @@ def test_a_bad_table_is_refused_by_its_column(x, cause):
     assert (learner.predict_proba(X) == before).all()
 
 
-def test_a_mask_is_missing_at_every_door():
+def test_a_masked_value_is_missing_in_a_run_and_in_a_learner():
     refused(load_samples, (np.ma.array(X, mask=X > 2), Y), cause="NaN")
     refused(learnt, X, np.ma.array(Y, mask=X[:, 1] > 1), cause="nan")
     refused(learnt, TABLE.reset_index(), cause="'index' of x only counts the rows")
