@@ -20,6 +20,7 @@ from torch.testing import assert_close
 
 from ocar_repro import OnlineLearner, Replay
 from ocar_repro._build.config import configure
+from ocar_repro._build.formats import LEARNER_FORMAT
 from ocar_repro._data.tensors import load_samples
 from ocar_repro._methods.methods import METHODS
 from ocar_repro._run.experiment import Experiment
@@ -288,7 +289,7 @@ def test_a_wrong_model_or_file_is_refused_and_the_model_is_untouched(tmp_path):
     assert_same(wrong.state_dict(), before)
     with pytest.raises(ValueError, match="pass it again"):
         OnlineLearner.load(path)
-    torch.save(torch.load(path) | {"format": 3}, later := tmp_path / "later.pt")
+    torch.save(torch.load(path) | {"format": LEARNER_FORMAT + 1}, later := tmp_path / "later.pt")
     torch.save(before, foreign := tmp_path / "foreign.pt")
     path.write_bytes(path.read_bytes()[:-99])
     for file, cause in [(later, "upgrade"), (foreign, "not written by"), (path, "damaged")]:
