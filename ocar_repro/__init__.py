@@ -17,11 +17,12 @@ if TYPE_CHECKING:
     from ._methods.losses import ace_loss as ace_loss
     from ._methods.losses import distillation_loss as distillation_loss
     from ._methods.losses import replay_loss as replay_loss
-    from ._methods.parts.average import Averaged as Averaged
-    from ._methods.parts.fitted import Fitted as Fitted
     from ._methods.parts.ocar import Ocar as Ocar
+    from ._methods.predictors.ema import Averaged as Averaged
+    from ._methods.predictors.ensemble import Fitted as Fitted
     from ._methods.replay import Replay as Replay
     from ._methods.setup import Setup as Setup
+    from ._methods.setup import method as method
     from ._nn.augment import Views as Views
     from ._nn.networks import Classifier as Classifier
     from ._online.checks import check_method as check_method
@@ -31,27 +32,32 @@ if TYPE_CHECKING:
     from .optim import OCAROptimizer as OCAROptimizer
 
 # Loaded on first use, so that importing KFAC does not bring in the experiments.
-_NAMES = {
-    "._build.device": "choose_device",
-    "._curvature.kfac": "KFAC",
-    "._gpu.host": "on_host",
-    "._methods.base": "Learner Part Predictor",
-    "._methods.losses": "Step ace_loss distillation_loss replay_loss",
-    "._methods.parts.average": "Averaged",
-    "._methods.parts.fitted": "Fitted",
-    "._methods.parts.ocar": "Ocar",
-    "._methods.replay": "Replay",
-    "._methods.setup": "Setup",
-    "._online.checks": "check_method",
-    "._online.learner": "OnlineLearner",
-    "._nn.augment": "Views",
-    "._methods.buffer": "Memory",
-    "._nn.networks": "Classifier",
-    "._run.records": "load_runs",
-    "._run.runner": "run",
-    ".optim": "OCAROptimizer",
+_HOMES = {
+    "Averaged": "._methods.predictors.ema",
+    "Classifier": "._nn.networks",
+    "Fitted": "._methods.predictors.ensemble",
+    "KFAC": "._curvature.kfac",
+    "Learner": "._methods.base",
+    "Memory": "._methods.buffer",
+    "OCAROptimizer": ".optim",
+    "Ocar": "._methods.parts.ocar",
+    "OnlineLearner": "._online.learner",
+    "Part": "._methods.base",
+    "Predictor": "._methods.base",
+    "Replay": "._methods.replay",
+    "Setup": "._methods.setup",
+    "Step": "._methods.losses",
+    "Views": "._nn.augment",
+    "ace_loss": "._methods.losses",
+    "check_method": "._online.checks",
+    "choose_device": "._build.device",
+    "distillation_loss": "._methods.losses",
+    "load_runs": "._run.records",
+    "method": "._methods.setup",
+    "on_host": "._gpu.host",
+    "replay_loss": "._methods.losses",
+    "run": "._run.runner",
 }
-_HOMES = {name: module for module, names in _NAMES.items() for name in names.split()}
 __all__ = sorted(_HOMES)
 
 

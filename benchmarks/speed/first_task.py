@@ -1,8 +1,8 @@
 """Time every method on the first task of real CIFAR-100, as a multiple of ER.
 
 The methods take turns, a batch at a time, in three windows of ten batches, one in the middle of
-each third of the task. Between windows the batches are only stored, so the memory has its true
-contents. Ten batches span one refresh of LPR. Methods whose batches all cost the
+each third of the task. Between windows the batches are only stored, so the replay buffer has its
+true contents. Ten batches span one refresh of LPR. Methods whose batches all cost the
 same take fewer turns.
 
 ER and OCAR are timed again with the kernels on their small steps too. Last, one pass of OCM and of
@@ -25,7 +25,8 @@ from ocar_repro._methods.methods import IN_THE_PAPER
 from ocar_repro._run import bench, machine
 from ocar_repro._run.experiment import Experiment
 
-STARTS, WINDOW = (35, 114, 193), 10
+STARTS = (35, 114, 193)
+WINDOW = 10
 TURNS = {"agem": 1, "scr": 2, "ocm": 1, "onpro": 1, "rar": 3, "ocar-ace": 5, "ocar-derpp": 5}
 TURNS |= {"er, all kernels": 5, "ocar, all kernels": 5}
 
@@ -40,7 +41,8 @@ def race(device: torch.device) -> list[dict[str, object]]:
     for method in ("er", "ocar"):
         config = configure("cifar100", method)
         experiments[f"{method}, all kernels"] = Experiment(config, dataset, device, stop=1)
-    (images, labels), batches = experiments["er"].train, experiments["er"].tasks[0].batches
+    images, labels = experiments["er"].train
+    batches = experiments["er"].tasks[0].batches
     learners = {method: experiment.learner for method, experiment in experiments.items()}
     setups = {method: learner.setup for method, learner in learners.items()}
     for learner in learners.values():
@@ -68,7 +70,8 @@ def later_pass(method: str, device: torch.device) -> dict[str, object]:
     learner = bench.mid_stream(method, 10, device, passes=1, **knowledge)
     learner._batches = 1
     for _ in range(2):  # the first warms up
-        batch, started = bench.noise(10, 10, device), time.perf_counter()
+        batch = bench.noise(10, 10, device)
+        started = time.perf_counter()
         learner.observe(*batch).item()
     seconds = time.perf_counter() - started
     return {"classes": 10, "round": 0, "name": f"{method.upper()}, one pass", "seconds": seconds}

@@ -29,8 +29,10 @@ from ocar_repro._data.cifar100 import load_cifar100
 from ocar_repro._files import cache_folder
 from ocar_repro._run.machine import computing, versions
 
-DATA, CPU = Path(os.environ.get("OCAR_DATA", ".")), torch.device("cpu")
-RESNET, MINILM = "timm:resnet18.a1_in1k", "sentence-transformers/all-MiniLM-L6-v2"
+DATA = Path(os.environ.get("OCAR_DATA", "."))
+CPU = torch.device("cpu")
+RESNET = "timm:resnet18.a1_in1k"
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 Rows = Iterator[tuple[str, str, dict[str, float]]]  # the stream, the learner, and its figures
 Splits = tuple[Tensor, Tensor, Tensor, Tensor]
 
@@ -45,7 +47,7 @@ def digits() -> Splits:
     return x[~test].float() / 16, y[~test], x[test].float() / 16, y[test]
 
 
-def kept(compute: Callable[[], Splits]) -> Callable[[], Splits]:
+def cached(compute: Callable[[], Splits]) -> Callable[[], Splits]:
     """Features are computed once, into the package's cache folder."""
 
     def read() -> Splits:
@@ -57,25 +59,28 @@ def kept(compute: Callable[[], Splits]) -> Callable[[], Splits]:
     return read
 
 
-@kept
+@cached
 def banking77() -> Splits:
     from transformers import AutoModel, AutoTokenizer
 
-    tokenise, model = AutoTokenizer.from_pretrained(MINILM), AutoModel.from_pretrained(MINILM)
+    tokenise = AutoTokenizer.from_pretrained(MINILM)
+    model = AutoModel.from_pretrained(MINILM)
     splits = []
     for split in ("train", "test"):
-        table, parts = pd.read_csv(DATA / f"banking77/{split}.csv"), []
+        table = pd.read_csv(DATA / f"banking77/{split}.csv")
+        parts = []
         for start in range(0, len(table), 32):
             texts = list(table["text"][start : start + 32])
             batch = tokenise(texts, padding=True, return_tensors="pt")
             with torch.no_grad():
-                mask, states = batch["attention_mask"][..., None], model(**batch)[0]
+                mask = batch["attention_mask"][..., None]
+                states = model(**batch)[0]
             parts.append((states * mask).sum(1) / mask.sum(1))
         splits += [torch.cat(parts), torch.tensor(pd.factorize(table["category"], True)[0])]
     return tuple(splits)
 
 
-@kept
+@cached
 def frozen_cifar100() -> Splits:
     config = configure("cifar100", "ranpac", settings={"input_size": 128}, network=RESNET)
     encoder, _ = split_encoder(build_setup(config, (32, 32, 3), 100, CPU))
@@ -98,16 +103,21 @@ def by_tasks(learner: OnlineLearner, splits: Splits, tasks: int, seed: int) -> d
     """Classes in groups, ten samples a batch, scored ten times in each group."""
     x, y, test_x, test_y = splits
     classes = y.unique()[torch.randperm(len(y.unique()), generator=torch.manual_seed(seed))]
-    seen, curve, times, scoring = classes[:0], [], [], 0.0
+    seen = classes[:0]
+    curve = []
+    times = []
+    scoring = 0.0
     for group in classes.tensor_split(tasks):
-        seen, batches = torch.cat([seen, group]), torch.isin(y, group).nonzero()[:, 0].split(10)
+        seen = torch.cat([seen, group])
+        batches = torch.isin(y, group).nonzero()[:, 0].split(10)
         tested = torch.isin(test_y, seen).nonzero()[:, 0]
         for index, rows in enumerate(batches, 1):
             started = time.process_time()
             learner.observe(x[rows], y[rows])
             times.append(time.process_time() - started)
             if x.ndim == 2 and index * 10 // len(batches) > (index - 1) * 10 // len(batches):
-                started, some = time.process_time(), tested[:: 1 + len(tested) // 1000]
+                started = time.process_time()
+                some = tested[:: 1 + len(tested) // 1000]
                 curve.append(percent(learner.predict(test_x[some]) == test_y[some]))
                 scoring += time.process_time() - started
     figures = {"acc": percent(learner.predict(test_x) == test_y), "seconds": sum(times) + scoring}
@@ -133,10 +143,12 @@ def late_class(seed: int) -> Rows:
         x, y, test_x, test_y = shuffled(load(), seed)
         classes = y.unique()[torch.randperm(len(y.unique()), generator=torch.manual_seed(seed))]
         for late in classes[:3]:
-            old, new = (y != late).nonzero()[:10_000, 0], (y == late).nonzero()[:20, 0]
+            old = (y != late).nonzero()[:10_000, 0]
+            new = (y == late).nonzero()[:20, 0]
             last = torch.cat([old[-80:], new])[torch.randperm(80 + len(new))]
             model = mlp(64) if name == "digits" else nn.Linear(x.shape[1], 1)
-            learner, is_late = OnlineLearner(model, seed=seed), test_y == late
+            learner = OnlineLearner(model, seed=seed)
+            is_late = test_y == late
             learner.observe(x[old[:-80]], y[old[:-80]])
             before = percent((learner.predict(test_x) == test_y)[~is_late])
             learner.observe(x[last], y[last])
@@ -169,11 +181,13 @@ def units(seed: int) -> Rows:
         ),
     }
     for name, (x, y) in problems.items():
-        z, scales = (x - x.mean(0)) / x.std(0), random.permutation(np.logspace(-3, 5, 10))
+        z = (x - x.mean(0)) / x.std(0)
+        scales = random.permutation(np.logspace(-3, 5, 10))
         forms = {"standardised": z, "own units": (z + random.uniform(-9, 9, 10)) * scales}
         for form, features in forms.items():
             torch.manual_seed(seed)
-            (learner := OnlineLearner(mlp(10), seed=seed)).observe(features[:3000], y[:3000])
+            learner = OnlineLearner(mlp(10), seed=seed)
+            learner.observe(features[:3000], y[:3000])
             guesses = learner.predict(features[3000:])
             errors = np.abs(guesses - y[3000:]) if y.dtype == float else 100 * (guesses != y[3000:])
             yield name, form, {"error": errors.mean()}
@@ -193,7 +207,8 @@ def one_at_a_time(seed: int) -> Rows:
     x, y = datasets.make_classification(10_000, 20, n_informative=9, n_classes=4, random_state=seed)
     for count, method in product((2000, 10_000), ("ocar-max", "ocar-auto")):
         torch.manual_seed(seed)
-        learner, started = OnlineLearner(mlp(20), method, seed=seed), time.process_time()
+        learner = OnlineLearner(mlp(20), method, seed=seed)
+        started = time.process_time()
         hits = prequential(learner, x[:count], y[:count])
         rate = count / (time.process_time() - started)
         yield f"{count} samples", method, {"acc": percent(hits), "samples a second": rate}
@@ -221,11 +236,15 @@ def drift(seed: int) -> Rows:
         torch.manual_seed(seed)
         learner = OnlineLearner(mlp(x.shape[1]), seed=seed, drift=True)
         hits = {"drift=True": prequential(learner, x, y), "the last label": y[1:] == y[:-1]}
-        alone, forest, guesses = DriftEnsemble(), ARFClassifier(seed=seed), []
+        alone = DriftEnsemble()
+        forest = ARFClassifier(seed=seed)
+        guesses = []
         for features, label in zip(x, y.tolist(), strict=True):
-            row, silent = dict(enumerate(features.tolist())), np.full(2, 0.5)
+            row = dict(enumerate(features.tolist()))
+            silent = np.full(2, 0.5)
             guesses.append((alone.chances(features, silent).argmax(), forest.predict_one(row)))
-            alone.learn(features, silent, int(label)), forest.learn_one(row, label)
+            alone.learn(features, silent, int(label))
+            forest.learn_one(row, label)
         for learner_name, column in [("without the network", 0), ("River's forest", 1)]:
             hits[learner_name] = np.array([pair[column] for pair in guesses[1:]]) == y[1:]
         yield from ((name, key, {"acc": percent(value)}) for key, value in hits.items())
@@ -241,7 +260,8 @@ if __name__ == "__main__":
     parser.add_argument("study", choices=STUDIES)
     parser.add_argument("file", type=Path)
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
-    options, lines = parser.parse_args(), []
+    options = parser.parse_args()
+    lines = []
     with computing(threads=1):
         for seed in options.seeds:
             for stream, learner, figures in STUDIES[options.study](seed):

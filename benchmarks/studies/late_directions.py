@@ -18,7 +18,8 @@ from ocar_repro._run.experiment import Experiment
 from ocar_repro._run.machine import computing
 from ocar_repro._run.runner import load_data
 
-WATCHED, COMPARED = 20, 5
+WATCHED = 20
+COMPARED = 5
 CURVATURES = {  # the Fisher, refresh_every, and the first batch watched
     "exact, every batch": ("exact", 1, 0),
     "exact, every batch, other batches": ("exact", 1, 100),
@@ -32,23 +33,26 @@ def directions(run: Path, fisher: str, refresh_every: int, first: int) -> Tensor
     config = configure("cifar100", "ocar", read_result(run / "result.json")["seed"])
     experiment = Experiment(config, load_data(config, None), torch.device("cpu"), tested=False)
     state = torch.load(run / "checkpoint.pt")["learner"]
-    learner, model = experiment.learner, experiment.setup.model
+    learner = experiment.learner
+    model = experiment.setup.model
     ocar = learner.preconditioner
     learner.load_state_dict(state)
-    ocar.kfac.fisher, ocar.refresh_every, ocar.count.since_renewal = fisher, refresh_every, 0
+    ocar.kfac.fisher = fisher
+    ocar.refresh_every = refresh_every
+    ocar.schedule.since_refresh = 0
 
-    def direction(batch: int, may_renew: bool) -> Tensor:
+    def direction(batch: int, may_refresh: bool) -> Tensor:
         images, labels = (array[experiment.tasks[-1].batches[batch]] for array in experiment.train)
         model.zero_grad()
-        rows = torch.tensor([learner.head_labels().index(label) for label in labels.tolist()])
-        learner.compute_gradients(images, rows, first_pass=may_renew)
+        indices = torch.tensor([learner.head_labels().index(label) for label in labels.tolist()])
+        learner.compute_gradients(images, indices, first_pass=may_refresh)
         return torch.cat([p.grad.flatten() for p in model.parameters() if p.ndim > 1])
 
     for batch in range(first, first + WATCHED):
-        direction(batch, may_renew=True)
+        direction(batch, may_refresh=True)
     # Every curvature then meets the same replayed images and the same crops.
     learner.load_state_dict(state | {"preconditioner": ocar.state_dict()})
-    return torch.stack([direction(200 + batch, may_renew=False) for batch in range(COMPARED)])
+    return torch.stack([direction(200 + batch, may_refresh=False) for batch in range(COMPARED)])
 
 
 if __name__ == "__main__":

@@ -21,7 +21,8 @@ from ocar_repro._methods import methods
 from ocar_repro._run.machine import computing
 
 SMALL = "test|atto|femto|pico|nano|xxs|xs|tiny|_t\\b|_t_|_ti_|[bdhmst]0|0[025]|11|18|small|_s"
-MOST_WEIGHTS, original = 100e6, timm.create_model
+MOST_WEIGHTS = 100e6
+original = timm.create_model
 
 
 def create(name: str, pretrained: bool = False, **options: Any) -> torch.nn.Module:
@@ -39,7 +40,8 @@ def smallest(family: str) -> tuple[int, str]:
         except (RuntimeError, NotImplementedError):  # it reads a value as it is built
             return int(MOST_WEIGHTS)
 
-    names, hints = timm.list_models(module=family), SMALL.split("|")
+    names = timm.list_models(module=family)
+    hints = SMALL.split("|")
     names.sort(key=lambda name: [not re.search(hint, name) for hint in hints])
     return min((weights(name), name) for name in names[:4])
 
@@ -66,7 +68,8 @@ def attempt(name: str, freeze: bool, **size: int) -> str:
 
 
 if __name__ == "__main__":
-    timm.create_model, methods._WIDEST_FACTOR = create, 256  # wide inverses would take hours
+    timm.create_model = create
+    methods._WIDEST_FACTOR = 256  # wide inverses would take hours
     file = Path(sys.argv[1])
     rows = pd.read_csv(file).to_dict("records") if file.exists() else []
     with computing(threads=1):

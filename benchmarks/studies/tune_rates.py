@@ -31,10 +31,13 @@ def dataset(benchmark: str) -> Dataset:
 
 
 def score(benchmark: str, method: str, lr: float, seed: int) -> float:
-    settings, stop, schedule = {"lr": lr}, None, "every"
+    settings = {"lr": lr}
+    stop = None
+    schedule = "every"
     if benchmark != "digits":
         settings["validation"] = 0.95 if method in ("scr", "ocm", "onpro", "mose") else 0.75
-        stop, schedule = 2, "sparse"
+        stop = 2
+        schedule = "sparse"
     config = configure(benchmark, method, seed, schedule, settings)
     experiment = Experiment(config, dataset(benchmark), torch.device("cpu"), stop, tested=False)
     experiment.tasks = [
@@ -44,10 +47,13 @@ def score(benchmark: str, method: str, lr: float, seed: int) -> float:
 
 
 def climb(benchmark: str, method: str) -> dict[float, float]:
-    small, adam = benchmark == "digits", method in ("ocm", "onpro", "er-mkd", "mose")
+    small = benchmark == "digits"
+    adam = method in ("ocm", "onpro", "er-mkd", "mose")
     factor, start = (2, 0.004 if adam else 0.1) if small else (3, 0.001 if adam else 0.03)
     seeds = (100, 101, 102) if small and not adam else (100,)
-    scores, best, chosen = dict[int, float](), 0, 0
+    scores = dict[int, float]()
+    best = 0
+    chosen = 0
 
     def rate(rung: int) -> float:
         return float(f"{start * factor**rung:.2g}")

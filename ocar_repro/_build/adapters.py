@@ -1,4 +1,8 @@
-"""A user's object as a learner."""
+"""Adapting what a method returns to the `Learner` interface.
+
+This is the one place that asks an object what it can do. It is asked once, when it is built, and
+from then on it is a `Learner` like ours.
+"""
 
 from typing import Any
 
@@ -6,15 +10,19 @@ from torch import Tensor
 
 from ocar_repro._methods.base import Learner
 from ocar_repro._methods.growth import grow
-
+from ocar_repro._methods.replay import Replay
 
 _OPTIONAL = ["scored_at_end_only", "needs_finishing", "finish_stream", "prediction_version"]
 
 
 class Adapted(Learner):
+    "An adapter for any object with a learner's four methods. It uses the optional ones too."
+
     def __init__(self, own: Any) -> None:
         self.own = own
-        vars(self).update({name: getattr(own, name) for name in _OPTIONAL if hasattr(own, name)})
+        for name in _OPTIONAL:
+            if hasattr(own, name):
+                setattr(self, name, getattr(own, name))
 
     def observe(self, images: Tensor, labels: Tensor) -> Any:
         return self.own.observe(images, labels)
@@ -29,7 +37,23 @@ class Adapted(Learner):
         self.own.load_state_dict(state)
 
 
+def _overridden_methods(learner: Replay) -> frozenset[str]:
+    "Of the methods that `Replay` takes a short cut around, those that `learner` has replaced."
+    names = {
+        name
+        for name in ("update_weights", "state_dict")
+        if getattr(type(learner), name) is not getattr(Replay, name)
+    }
+    for name in ("predict", "run_on_device"):  # these may also be set on the instance
+        if getattr(getattr(learner, name), "__func__", None) is not getattr(Replay, name):
+            names.add(name)
+    return frozenset(names)
+
+
 def as_learner(built: object, method: str) -> Learner:
+    "The `Learner` for what the method of this name has `built`."
+    if isinstance(built, Replay):
+        built.overridden_methods = _overridden_methods(built)
     if isinstance(built, Learner):
         return built
     if not all(hasattr(built, name) for name in Learner.__abstractmethods__):
@@ -41,7 +65,7 @@ def as_learner(built: object, method: str) -> Learner:
 
 
 def grow_attributes(learner: Learner, outputs: int) -> None:
-    "A user's learner, or its loss, may keep copies of the model without saying so."
+    "Grow the heads of the model's copies that a user's learner, or its loss, has not declared."
     own = learner.own if isinstance(learner, Adapted) else learner
     for owner in (own, getattr(own, "loss", None)):
         grow(getattr(owner, "__dict__", {}).values(), outputs)

@@ -1,25 +1,30 @@
-"""File formats."""
+"""File formats: reading results, checkpoints and saved learners.
+
+Each format carries a version. A file of an earlier version goes through `migrations`, and one of a
+later version is refused, never guessed at. The guide to the record format lists the fields.
+"""
 
 import json
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from ocar_repro._build.migrations import infer_model_spec, upgrade_checkpoint, upgrade_result
 from ocar_repro._data.labels import is_number
 from ocar_repro._files import load_tensors
-from ocar_repro._benchmarks.metrics import transfer
 
-
-RESULT_FORMAT, CHECKPOINT_FORMAT, LEARNER_FORMAT = 1, 4, 3
+RESULT_FORMAT = 1
+CHECKPOINT_FORMAT = 4
+LEARNER_FORMAT = 3
 METRICS = ["acc", "aaa", "wc_acc", "probed_acc"]
 LEADING = ["benchmark", "method", "seed", "tasks", "eval", *METRICS]
 
 
 class ForeignFile(ValueError):
-    pass
+    "A file that this package did not write."
 
 
 def require_format(path: Path, contents: object, version: int, fields: list[str]) -> dict[str, Any]:
+    "The `contents` of `path`, if their format is at most `version` and they have the `fields`."
     if not isinstance(contents, dict) or type(contents.get("format")) is not int:
         raise ForeignFile(f"{path} was not written by ocar_repro")
     if contents["format"] not in range(1, version + 1):
@@ -32,12 +37,6 @@ def require_format(path: Path, contents: object, version: int, fields: list[str]
     return contents
 
 
-def _name_the_sampler(config: Any, is_earlier: bool) -> None:
-    "Before records held pooled accuracies, `blurry=true` meant what is now `blurry=loose`."
-    if is_earlier and isinstance(config, dict) and config.get("blurry") is True:
-        config["blurry"] = "loose"
-
-
 def read_result(path: Path) -> dict[str, Any]:
     "The contents of a `result.json`."
     try:
@@ -45,28 +44,16 @@ def read_result(path: Path) -> dict[str, Any]:
     except (ValueError, RecursionError) as error:
         raise ValueError(f"{path} is damaged: {error}") from error
     result = require_format(path, contents, RESULT_FORMAT, [*LEADING, "config", "data"])
-    with suppress(KeyError, TypeError):  # earlier records lack these two, and hold their source
-        result |= {k: v for k, v in transfer(result["test_accuracy"]).items() if k not in result}
-    _name_the_sampler(result["config"], "a_last" not in result)
+    upgrade_result(result)
     return result
-
-
-def _upgraded(checkpoint: dict[str, Any]) -> dict[str, Any]:
-    method, learner = checkpoint["config"].get("method"), checkpoint["learner"]
-    if checkpoint["format"] == 1 and method in ("derpp", "ocar-derpp"):
-        learner["_stored_logits"] = learner.pop("logits")
-    elif checkpoint["format"] == 1 and method == "er-lwf":
-        learner["loss"] = {key: learner.pop(key) for key in ("teacher", "first_classes")}
-    elif checkpoint["format"] == 1 and method == "gdumb":
-        checkpoint["progress"]["finishing"] = learner["epoch"]
-    _name_the_sampler(checkpoint["config"], checkpoint["format"] < 3)
-    return checkpoint
 
 
 def as_checkpoint(path: Path, contents: object) -> dict[str, Any]:
     "The `contents` of the `checkpoint.pt` at `path`, checked and in the present format."
     fields = ["config", "data", "learner", "progress"]
-    return _upgraded(require_format(path, contents, CHECKPOINT_FORMAT, fields))
+    checkpoint = require_format(path, contents, CHECKPOINT_FORMAT, fields)
+    upgrade_checkpoint(checkpoint)
+    return checkpoint
 
 
 _FIELDS = ["config", "blueprint", "learner", "labels", "batches", "likelihood", "waiting"]
@@ -83,8 +70,14 @@ def read_saved(path: Path) -> dict[str, Any]:
 
 
 def _from_checkpoint(checkpoint: dict[str, Any], file: Path) -> dict[str, Any]:
-    config, state = checkpoint["config"], checkpoint["learner"]
-    model_spec = checkpoint.get("blueprint") or _earlier_blueprint(checkpoint, file)
+    "A checkpoint holds much the same as a learner's file, so a run can be opened as a learner."
+    config = checkpoint["config"]
+    state = checkpoint["learner"]
+    model_spec = checkpoint.get("blueprint")
+    if not model_spec:  # then the result beside it names the classes
+        result = file.with_name("result.json")
+        classes = read_result(result).get("head_classes", []) if result.exists() else []
+        model_spec = infer_model_spec(state, classes, file)
     names = model_spec["classes"]
     labels: dict[int, Any] = dict(enumerate(names)) if isinstance(names, list) else names
     if config["benchmark"] not in ("folder", "csv") and all(map(is_number, labels.values())):
@@ -97,21 +90,4 @@ def _from_checkpoint(checkpoint: dict[str, Any], file: Path) -> dict[str, Any]:
         "batches": checkpoint["progress"]["batches"],
         "likelihood": "categorical",
         "waiting": None,
-    }
-
-
-def _earlier_blueprint(checkpoint: dict[str, Any], file: Path) -> dict[str, Any]:
-    "Without one, the state shows the shapes, and the result beside it names the classes."
-    state, result = checkpoint["learner"], file.with_name("result.json")
-    names = read_result(result).get("head_classes", []) if result.exists() else []
-    if not {"labels", "memory", "model"} <= state.keys() or len(names) != len(state["labels"]):
-        raise ValueError(f"{file} does not name its classes: continue its run for a batch or more")
-    images = state["memory"]["images"]
-    return {
-        "shape": images.shape[1:],
-        "dtype": str(images.dtype).removeprefix("torch."),
-        "outputs": len(state["model"]["head.weight"]),
-        "expects": {},
-        "frozen": None,
-        "classes": dict(zip(state["labels"], names, strict=True)),
     }

@@ -1,4 +1,10 @@
-"""Finding a method."""
+"""Finding a method: one of ours by its name, or a user's function that was never registered.
+
+A user's method changes while it is being written, and a run made by yesterday's code must not pass
+for today's. So its configuration holds a digest of the code: of the whole file for `file.py:name`
+and `package:name`, and of the function's source when the function itself is passed. Comments and
+layout do not count.
+"""
 
 import ast
 import hashlib
@@ -16,30 +22,35 @@ from typing import Any
 
 from ocar_repro._build.settings import choose
 from ocar_repro._methods.methods import METHODS
+from ocar_repro._methods.setup import method as method_decorator
 
 
 @dataclass(frozen=True)
 class Method:
+    "A method's function, with what it declares by the `method` decorator or by plain attributes."
+
     name: str
     build: Callable[..., Any]
     code: str | None = None  # a digest, for a user's method
 
-    # What the function declares, by attributes of these names.
-
     @property
     def mixes_tasks(self) -> bool:
+        "Whether its stream has the tasks shuffled together."
         return bool(getattr(self.build, "mixes_tasks", False))
 
     @property
     def freezes(self) -> bool:
+        "Whether `freeze=True` is its default."
         return bool(getattr(self.build, "freezes", False))
 
     @property
     def gathers(self) -> bool:
+        "Whether single samples are collected into batches for it."
         return bool(getattr(self.build, "gathers", False))
 
     @property
     def regression(self) -> dict[str, Any] | None:
+        "Its defaults that differ in regression, or None if it only classifies."
         return getattr(self.build, "regression", None)
 
 
@@ -52,7 +63,8 @@ def _digest(source: Callable[[], str]) -> str:
 
 
 def _import(where: str) -> types.ModuleType:
-    path, is_file = Path(where).expanduser().resolve(), where.lower().endswith(".py")
+    path = Path(where).expanduser().resolve()
+    is_file = where.lower().endswith(".py")
     if is_file and not path.is_file():
         raise FileNotFoundError(f"there is no file {where}")
     folder = str(path.parent if is_file else Path.cwd())
@@ -63,7 +75,8 @@ def _import(where: str) -> types.ModuleType:
             return importlib.import_module(where)
         # Not through Python's cache of bytecode, which misses an edit within the same second.
         module = types.ModuleType(f"_ocar_method_{path.stem}")
-        module.__file__, sys.modules[module.__name__] = str(path), module
+        module.__file__ = str(path)
+        sys.modules[module.__name__] = module
         exec(compile(path.read_bytes(), path, "exec"), vars(module))
         return module
     except Exception as error:
@@ -74,7 +87,7 @@ def _import(where: str) -> types.ModuleType:
 
 
 def find_method(method: str | Callable[..., Any]) -> Method:
-    "One of ours by name, `file.py:name`, `package:name`, or a function."
+    "The method for one of our names, `file.py:name`, `package:name`, or a function."
     if callable(method):
         name = getattr(getattr(method, "func", method), "__name__", "method")
         name = f"own:{name}" if name.replace("_", "-") in METHODS else name
@@ -87,7 +100,11 @@ def find_method(method: str | Callable[..., Any]) -> Method:
         return Method(name, METHODS[name])
     module = _import(where)
     if not callable(build := getattr(module, name, None)):
-        own = [n for n, f in vars(module).items() if inspect.isfunction(f) and n[0] != "_"]
+        own = [
+            key
+            for key, value in vars(module).items()
+            if inspect.isfunction(value) and value is not method_decorator and key[0] != "_"
+        ]
         raise ValueError(f"{where} has no function {name!r}. It has: {', '.join(own) or 'none'}")
     code = _digest(lambda: importlib.util.decode_source(Path(module.__file__ or "").read_bytes()))
     return Method(re.split(r"[/\\]", where)[-1] + f":{name}", build, code)

@@ -11,20 +11,29 @@ from torch import Tensor
 from .._nn.scaling import trimmed
 
 # %% ../../nbs/2_methods/29_drift.ipynb #f02ed9aa
-_WINDOWS, _RATES, _NEIGHBOURS = (30, 300, 2000), np.array([[1], [0.1], [0.01]]), 5
-_KEPT, _DAMPING = 1 - 1 / 300, 10
+_WINDOWS = (30, 300, 2000)
+_RATES = np.array([[1], [0.1], [0.01]])
+_NEIGHBOURS = 5
+_DECAY = 1 - 1 / 300
+_DAMPING = 10
 
 
 class DriftEnsemble:
-    "Mixes a network's probabilities with opinions about the recent past. Labels count from 0."
+    "An ensemble for concept drift: a network and six experts on recency. Labels count from 0."
 
     def __init__(self) -> None:
-        self.weights, self.fisher, self.lately = np.eye(7)[0], np.zeros((7, 7)), np.zeros((3, 0))
-        self.inputs, self.labels = np.zeros((0, 0), np.float32), np.zeros(0, np.int64)
-        self.scale, self.seen = np.ones(0, np.float32), np.zeros((), np.int64)
+        self.weights = np.eye(7)[0]
+        self.fisher = np.zeros((7, 7))
+        self.lately = np.zeros((3, 0))
+        self.inputs = np.zeros((0, 0), np.float32)
+        self.labels = np.zeros(0, np.int64)
+        self.scale = np.ones(0, np.float32)
+        self.seen = np.zeros((), np.int64)
 
-    def opinions(self, x: np.ndarray, network: np.ndarray) -> np.ndarray:
-        classes, votes = len(network), np.zeros((len(_WINDOWS), len(network)))
+    def experts(self, x: np.ndarray, network: np.ndarray) -> np.ndarray:
+        "The log-probabilities O, with a row for each expert."
+        classes = len(network)
+        votes = np.zeros((len(_WINDOWS), len(network)))
         if len(self.labels):
             gaps = (self.inputs - x.astype(np.float32)) / self.scale
             distances = np.einsum("ij,ij->i", gaps, gaps)
@@ -37,22 +46,25 @@ class DriftEnsemble:
         logs: np.ndarray = np.log(np.vstack(said))
         return logs
 
-    def mix(self, opinions: np.ndarray) -> np.ndarray:
-        scores = self.weights @ opinions
+    def mix(self, experts: np.ndarray) -> np.ndarray:
+        "The probabilities that the weighted `experts` give."
+        scores = self.weights @ experts
         chances: np.ndarray = np.exp(scores - np.logaddexp.reduce(scores))
         return chances
 
     def chances(self, x: np.ndarray, network: np.ndarray) -> np.ndarray:
-        return self.mix(self.opinions(x, network))
+        "The ensemble's probabilities for `x`, given the `network`'s."
+        return self.mix(self.experts(x, network))
 
     def learn(self, x: np.ndarray, network: np.ndarray, label: int) -> None:
-        p = self.mix(opinions := self.opinions(x, network))
-        centred = opinions - (opinions @ p)[:, None]
-        self.fisher = _KEPT * self.fisher + (centred * p) @ centred.T
+        "Take a natural-gradient step on the weights, and then remember the sample."
+        experts = self.experts(x, network)
+        p = self.mix(experts)
+        centred = experts - (experts @ p)[:, None]
+        self.fisher = _DECAY * self.fisher + (centred * p) @ centred.T
         step = np.linalg.solve(self.fisher + _DAMPING * np.eye(7), centred[:, label])
-        self.weights = (
-            self.weights + step / max(1, step @ centred[:, label]) ** 0.5
-        )  # a trust region
+        trust_region = max(1, step @ centred[:, label]) ** 0.5
+        self.weights = self.weights + step / trust_region
         self.lately += _RATES * ((np.arange(len(p)) == label) - self.lately)
         kept = slice(1 - _WINDOWS[-1], None)
         self.inputs = np.vstack([self.inputs[kept].reshape(-1, len(x)), x.astype(np.float32)])

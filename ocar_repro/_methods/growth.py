@@ -13,11 +13,13 @@ from .._nn.networks import Classifier
 
 # %% ../../nbs/9_source/06_methods/02_growth.ipynb #70e0d0d0
 def resized(rows: Tensor, count: int) -> Tensor:
+    "`rows`, cut to `count` or lengthened with their mean."
     mean = rows.mean(0, keepdim=True).expand(max(0, count - len(rows)), *rows.shape[1:])
     return torch.cat([rows[:count], mean])
 
 
 def require_growable(head: nn.Linear) -> None:
+    "Raise a ValueError unless `head` is a plain linear layer."
     if not isinstance(head.weight, nn.Parameter) or len(list(head.parameters())) > 2:
         raise ValueError(
             f"the head has {head.out_features} outputs and cannot grow, as it is not a plain "
@@ -35,12 +37,13 @@ def resize_head(head: nn.Linear, outputs: int, holder: nn.Module | None = None) 
         longer = resized(parameter, outputs)
         # A change of type makes autograd drop the shape that a graph still alive has noted.
         parameter.data = longer.to(torch.complex64)
-        parameter.data, parameter.grad = longer, None
+        parameter.data = longer
+        parameter.grad = None
     for layer in (head, *(holder.modules() if holder is not None else ())):
         if isinstance(layer, nn.Linear) and layer._parameters.get("weight") is head.weight:
             layer.out_features = outputs
 
-
+# %% ../../nbs/9_source/06_methods/02_growth.ipynb #9798902d
 def grow(things: Iterable[object], outputs: int) -> None:
     "Let the copies of the model and the optimisers among `things` follow its head."
     for thing in things:

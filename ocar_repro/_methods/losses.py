@@ -15,12 +15,12 @@ from .._nn.scaling import FAR
 # %% ../../nbs/2_methods/01_losses.ipynb #173f1435
 @dataclass(frozen=True)
 class Step:
-    """One pass's batch, as a loss sees it: the `new` incoming rows, then the replayed ones.
+    """The minibatch of one pass, as a loss sees it: `new` incoming samples, then the replayed ones.
 
     `logits` has a column for each of the `classes` seen so far, which `labels` index.
-    `inputs` are the augmented images that gave them. `all_logits` has a column for each row of
+    `inputs` are the augmented images that gave them. `all_logits` has a column for each output of
     the head, unseen classes too. With `store_logits`, `stored_logits` is what the replayed rows'
-    `all_logits` were when they entered the memory.
+    `all_logits` were when they entered the buffer.
     """
 
     logits: Tensor
@@ -31,9 +31,9 @@ class Step:
     all_logits: Tensor = field(default=torch.empty(0), kw_only=True)
     stored_logits: Tensor | None = field(default=None, kw_only=True)
 
-
+# %% ../../nbs/2_methods/01_losses.ipynb #d6d545a8
 def replay_loss(step: Step) -> Tensor:
-    "The mean cross-entropy of incoming and replayed rows alike; in regression, the squared error."
+    "Experience Replay's loss: the mean cross-entropy, or in regression the squared error."
     if step.labels.is_floating_point():
         # Beyond three deviations it grows only in proportion, and a wild target is left out.
         errors = F.huber_loss(step.logits, step.labels, reduction="none", delta=3)
@@ -42,8 +42,9 @@ def replay_loss(step: Step) -> Tensor:
 
 # %% ../../nbs/2_methods/01_losses.ipynb #fc5a407c
 def ace_loss(step: Step, new_weight: float) -> Tensor:
-    "The asymmetric cross-entropy, with weight `new_weight` on the incoming rows."
-    logits, labels = step.logits[: step.new], step.labels[: step.new]
+    "ER-ACE's asymmetric cross-entropy (Caccia et al., 2022). Incoming samples get `new_weight`."
+    logits = step.logits[: step.new]
+    labels = step.labels[: step.new]
     absent = torch.ones_like(logits[0], dtype=torch.bool).index_fill(0, labels, False)
     incoming = F.cross_entropy(logits.masked_fill(absent, -torch.inf), labels)
     if step.new == len(step.labels):
@@ -53,6 +54,6 @@ def ace_loss(step: Step, new_weight: float) -> Tensor:
 
 # %% ../../nbs/2_methods/01_losses.ipynb #e306c721
 def distillation_loss(student: Tensor, teacher: Tensor, temperature: float) -> Tensor:
-    "The mean over rows of KL(teacher ‖ student), from their logits. There is no factor T²."
+    "Knowledge distillation: the mean KL(teacher ‖ student), from logits. There is no factor T²."
     student, teacher = ((logits / temperature).log_softmax(1) for logits in (student, teacher))
     return F.kl_div(student, teacher, reduction="batchmean", log_target=True)

@@ -25,10 +25,10 @@ from ocar_repro._limits import (
     Share,
 )
 from .baselines.agem import ProjectedReplay
-from .baselines.derpp import dark_loss
+from .baselines.derpp import derpp_loss
 from .baselines.gdumb import GDumb
 from .baselines.lpr import Lpr
-from .baselines.lwf import TeacherLoss
+from .baselines.lwf import LwFLoss
 from .baselines.mir import InterferedReplay
 from .baselines.mkd import MomentumDistillation
 from .baselines.mose import Mose
@@ -38,23 +38,32 @@ from .baselines.ranpac import ProjectedRidge
 from .baselines.rar import AdversarialReplay
 from .baselines.scr import ContrastiveReplay
 from .losses import ace_loss, replay_loss
-from .parts.auto import PacedOcar, RecentClasses, adjusted_loss
-from .parts.average import Average, Averaged
-from .parts.fitted import Fitted
-from .parts.kernel_head import KernelHead
-from .parts.max import taught_loss
+from ocar_repro._methods.parts.distillation import (
+    past_class_distillation_loss,
+    replay_distillation_loss,
+)
 from .parts.ocar import Ocar
-from .parts.plus import FittedToMemory, distilled_loss
+from ocar_repro._methods.parts.trust_region import (
+    RecentClasses,
+    TrustRegionOcar,
+    logit_adjusted_loss,
+)
+from .predictors.ema import Averaged, WeightEMA
+from .predictors.ensemble import Fitted
+from .predictors.kernel import KernelPredictor
+from .predictors.kernel_ridge import KernelRidgeHead
 from .replay import Replay
-from .setup import Setup
+from .setup import Setup, method
 from .._nn.augment import with_gentle_crops
 
 # %% ../../nbs/2_methods/30_methods.ipynb #402d62f9
+@method(mixes_tasks=True)
 def iid(setup: Setup, *, lr: Positive = 0.059873) -> Replay:
     "ER on a shuffled stream, as a reference (Soutif-Cormerais et al., 2023)."
     return Replay(setup, lr, capturable=True)
 
 
+@method(regression={})
 def er(setup: Setup, *, lr: Positive = 0.059873) -> Replay:
     "Experience Replay (Chaudhry et al., 2019)."
     return Replay(setup, lr, capturable=True)
@@ -74,7 +83,7 @@ def derpp(
     label_weight: NonNegative = 1.73666,
 ) -> Replay:
     "Dark Experience Replay++ (Buzzega et al., 2020)."
-    loss = partial(dark_loss, logit_weight=logit_weight, label_weight=label_weight)
+    loss = partial(derpp_loss, logit_weight=logit_weight, label_weight=label_weight)
     return Replay(setup, lr, loss, store_logits=True, capturable=True)
 
 
@@ -87,10 +96,10 @@ def er_lwf(
     teacher_every: Count = 238,
 ) -> Replay:
     "Replay with Learning without Forgetting (Li and Hoiem, 2016)."
-    loss = TeacherLoss(setup.model, distill_weight, temperature, teacher_every)
+    loss = LwFLoss(setup.model, distill_weight, temperature, teacher_every)
     return Replay(setup, lr, loss, capturable=True)
 
-
+# %% ../../nbs/2_methods/30_methods.ipynb #3347a5a5
 def agem(setup: Setup, *, lr: Positive = 0.0020113, replay_size: ReplaySize = 200) -> Replay:
     "Averaged Gradient Episodic Memory (Chaudhry et al., 2019)."
     return ProjectedReplay(replace(setup, replay_size=replay_size), lr, capturable=True)
@@ -117,7 +126,7 @@ def rar(
 def gdumb(
     setup: Setup, *, lr: Positive = 0.1, epochs: Repeats = 100, fit_batch_size: BatchSize = 128
 ) -> Replay:
-    "Training from scratch on the memory alone (Prabhu et al., 2020)."
+    "Training from scratch on the buffer alone (Prabhu et al., 2020)."
     return GDumb(setup, lr, epochs, fit_batch_size)
 
 # %% ../../nbs/2_methods/30_methods.ipynb #6bffa06f
@@ -167,6 +176,7 @@ def lpr(
     )
 
 
+@method(regression={})
 def ocar(
     setup: Setup,
     *,
@@ -181,7 +191,7 @@ def ocar(
     curvature = Ocar(setup, lr, damping_growth, ema, classes_per_task, fisher, refresh_every)
     return Replay(setup, lr, preconditioner=curvature, capturable=True)
 
-
+# %% ../../nbs/2_methods/30_methods.ipynb #0eeaeecd
 def ocar_ace(
     setup: Setup,
     *,
@@ -213,7 +223,7 @@ def ocar_derpp(
 ) -> Replay:
     "OCAR's preconditioner on DER++'s loss (Urettini and Carta, 2025)."
     curvature = Ocar(setup, lr, damping_growth, ema, classes_per_task, fisher, refresh_every)
-    loss = partial(dark_loss, logit_weight=logit_weight, label_weight=label_weight)
+    loss = partial(derpp_loss, logit_weight=logit_weight, label_weight=label_weight)
     return Replay(setup, lr, loss, curvature, store_logits=True, capturable=True)
 
 # %% ../../nbs/2_methods/30_methods.ipynb #66e2b69d
@@ -244,26 +254,13 @@ Ridge = Annotated[float, Field(ge=0.01)]  # below this, rounding could break the
 
 
 def _plus(
-    setup: Setup, lr: float, curvature: Ocar | None, predictor: FittedToMemory, weight: float
+    setup: Setup, lr: float, curvature: Ocar | None, predictor: KernelPredictor, weight: float
 ) -> Replay:
     slots = len(setup.memory.keys)
-    loss = partial(distilled_loss, teacher=predictor.average, weight=weight, slots=slots)
+    loss = partial(
+        replay_distillation_loss, teacher=predictor.snapshot.average, weight=weight, slots=slots
+    )
     return Replay(setup, lr, loss, curvature, predictor=predictor, capturable=True)
-
-
-def _max(
-    setup: Setup,
-    lr: float,
-    curvature: PacedOcar | None,
-    predictor: Fitted,
-    recent: RecentClasses,
-    balance: float,
-    weight: float,
-) -> Replay:
-    weight = 0 if predictor.steady and predictor.is_fixed else weight  # nothing can be forgotten
-    tracks = {"recent": recent, "teacher": (teacher := Average(setup.model, rate=0.01))}
-    loss = partial(taught_loss, recent=recent, balance=balance, teacher=teacher, weight=weight)
-    return Replay(setup, lr, loss, curvature, predictor=predictor, tracks=tracks, capturable=True)
 
 
 def er_plus(
@@ -277,9 +274,9 @@ def er_plus(
     mirror: bool = True,
     distill_weight: NonNegative = 1.0,
 ) -> Replay:
-    "ER with the additions of ocar-plus, as its control."
-    head = KernelHead(sharpness, ridge, setup.device)
-    predictor = FittedToMemory(setup, head, average_rate, refit_every, mirror)
+    "ER with the additions of ocar-plus, as an ablation."
+    head = KernelRidgeHead(sharpness, ridge, setup.device)
+    predictor = KernelPredictor(setup, head, average_rate, refit_every, mirror)
     return _plus(setup, lr, None, predictor, distill_weight)
 
 
@@ -299,13 +296,14 @@ def ocar_plus(
     mirror: bool = True,
     distill_weight: NonNegative = 1.0,
 ) -> Replay:
-    "OCAR with averaged weights, distillation from them, and a kernel classifier."
+    "OCAR with an EMA of the weights, distillation from it, and a kernel classifier."
     curvature = Ocar(setup, lr, damping_growth, ema, classes_per_task, fisher, refresh_every)
-    head = KernelHead(sharpness, ridge, setup.device)
-    predictor = FittedToMemory(setup, head, average_rate, refit_every, mirror)
+    head = KernelRidgeHead(sharpness, ridge, setup.device)
+    predictor = KernelPredictor(setup, head, average_rate, refit_every, mirror)
     return _plus(setup, lr, curvature, predictor, distill_weight)
 
-
+# %% ../../nbs/2_methods/30_methods.ipynb #dc0f8f0d
+@method(regression={"lr": 1.0})  # a squared error affords a Newton step
 def ocar_auto(
     setup: Setup,
     *,
@@ -319,9 +317,29 @@ def ocar_auto(
 ) -> Replay:
     "OCAR with one set of constants for every stream."
     recent = RecentClasses(setup) if setup.likelihood == "categorical" else None
-    curvature = PacedOcar(setup, lr, damping, ema, trust, refresh_every, recent)
-    loss = partial(adjusted_loss, recent=recent, balance=balance) if recent else replay_loss
-    predictor, tracks = Averaged(setup, look_back=look_back), {"recent": recent} if recent else {}
+    curvature = TrustRegionOcar(setup, lr, damping, ema, trust, refresh_every, recent)
+    loss = partial(logit_adjusted_loss, recent=recent, balance=balance) if recent else replay_loss
+    predictor = Averaged(setup, look_back=look_back)
+    tracks = {"recent": recent} if recent else {}
+    return Replay(setup, lr, loss, curvature, predictor=predictor, tracks=tracks, capturable=True)
+
+# %% ../../nbs/2_methods/30_methods.ipynb #8c8684ea
+def _max(
+    setup: Setup,
+    lr: float,
+    curvature: TrustRegionOcar | None,
+    predictor: Fitted,
+    recent: RecentClasses,
+    balance: float,
+    weight: float,
+) -> Replay:
+    if predictor.experts.steady and predictor.experts.is_fixed:  # nothing can be forgotten
+        weight = 0
+    teacher = WeightEMA(setup.model, rate=0.01)
+    tracks = {"recent": recent, "teacher": teacher}
+    loss = partial(
+        past_class_distillation_loss, recent=recent, balance=balance, teacher=teacher, weight=weight
+    )
     return Replay(setup, lr, loss, curvature, predictor=predictor, tracks=tracks, capturable=True)
 
 
@@ -339,12 +357,13 @@ def er_max(
     gentle_crops: bool = True,
     steady: bool = True,
 ) -> Replay:
-    "ER with the additions of ocar-max, as its control."
+    "ER with the additions of ocar-max, as an ablation."
     setup = replace(setup, views=with_gentle_crops(setup.views)) if gentle_crops else setup
     predictor = Fitted(setup, average_rate, refit_every, sharpness, ridge, mirror, steady)
     return _max(setup, lr, None, predictor, RecentClasses(setup), balance, distill_weight)
 
-
+# %% ../../nbs/2_methods/30_methods.ipynb #fdd46836
+@method(regression={"lr": 1.0}, gathers=True)
 def ocar_max(
     setup: Setup,
     *,
@@ -363,35 +382,30 @@ def ocar_max(
     gentle_crops: bool = True,
     steady: bool = True,
 ) -> Replay:
-    "Our default: paced steps, a teacher, and classifiers that remember the whole stream."
+    "Our default: a trust region, distillation, and ridge classifiers of the whole stream."
     setup = replace(setup, views=with_gentle_crops(setup.views)) if gentle_crops else setup
     recent = RecentClasses(setup) if setup.likelihood == "categorical" else None
-    curvature = PacedOcar(setup, lr, damping, ema, trust, refresh_every, recent, _WIDEST_FACTOR)
+    curvature = TrustRegionOcar(
+        setup, lr, damping, ema, trust, refresh_every, recent, _WIDEST_FACTOR
+    )
     if recent is None:
         average = Averaged(setup, average_rate, look_back=0.025)
         return Replay(setup, lr, preconditioner=curvature, predictor=average, capturable=True)
     predictor = Fitted(setup, average_rate, refit_every, sharpness, ridge, mirror, steady)
     return _max(setup, lr, curvature, predictor, recent, balance, distill_weight)
 
-
+# %% ../../nbs/2_methods/30_methods.ipynb #1a105f8b
 Projections = Annotated[int, Field(ge=1, le=16_384)]
 
 
+@method(freezes=True)
 def ranpac(setup: Setup, *, projections: Projections = 2048, ridge: Ridge = 100.0) -> Replay:
     "A ridge on random projections of frozen features (after McDonnell et al., 2023)."
     return ProjectedRidge(setup, projections, ridge)
 
 
-vars(iid)["mixes_tasks"] = True  # asks the runner for the shuffled stream
-vars(ranpac)["freezes"] = True  # makes freeze=true its default
-# Those that regress, with the defaults that differ there. A squared error affords a Newton step.
-vars(er)["regression"] = vars(ocar)["regression"] = {}
-vars(ocar_auto)["regression"] = vars(ocar_max)["regression"] = {"lr": 1.0}
-vars(ocar_max)["gathers"] = True  # lone samples wait for company, which is far faster
-
-
 def _by_name(*methods: Callable[..., Replay]) -> dict[str, Callable[..., Replay]]:
-    return {method.__name__.replace("_", "-"): method for method in methods}
+    return {build.__name__.replace("_", "-"): build for build in methods}
 
 
 IN_THE_PAPER = _by_name(iid, er, gdumb, agem, er_lwf, mir, rar, derpp, er_ace, scr, onpro, ocm, lpr)

@@ -35,7 +35,7 @@ def _fingerprint(value: object, saved: set[int]) -> bytes | None:
         return hashlib.sha256(file.getvalue()).digest()
     return None
 
-
+# %% ../../nbs/9_source/06_methods/03_unsaved.ipynb #231c4e30
 def fingerprints(attributes: dict[str, Any], saved: list[Any]) -> dict[str, bytes | None]:
     "A digest of each of a learner's `attributes`, which leaves out what is `saved` anyway."
     if inspect.isfunction(loss := attributes.get("loss")):
@@ -50,10 +50,12 @@ def fingerprints(attributes: dict[str, Any], saved: list[Any]) -> dict[str, byte
 
 
 def changed_since(first: dict[str, bytes | None], learner: Learner) -> list[str]:
+    "The unsaved attributes whose digests are no longer those in `first`."
     return [name for name, value in learner.unsaved_state().items() if first.get(name, "") != value]
 
 
 def unsaved_message(names: list[str]) -> str:
+    "The warning that names them."
     return (
         f"no checkpoint holds {', '.join(names)}, which changed in training, so this run cannot be "
         "resumed. List it in `saved`, or give the loss a state_dict"

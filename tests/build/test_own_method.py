@@ -7,7 +7,9 @@ import numpy as np
 import pytest
 import torch
 
-from ocar_repro import Replay, load_runs, replay_loss, run
+import ocar_repro
+from ocar_repro import OnlineLearner, Replay, load_runs, replay_loss, run
+from ocar_repro._build.own_method import find_method
 from ocar_repro.cli import main
 
 SOURCE = """
@@ -177,3 +179,52 @@ def test_a_user_s_method_has_the_hooks_that_ours_have():
     result = run(method=late, **SHORT | {"stop_after_task": 2})
     assert result["acc"] > 80 and result["aaa"] is None and result["test_accuracy"][0] == []
     assert result["config"]["mixed_tasks"] == 2
+
+
+def test_the_digest_ignores_comments_and_a_mistake_is_given_its_line(project):
+    file = project / "idea.py"
+    digests = []
+    for body in ("return 1", "return 1  # one", "return 2"):
+        file.write_text(f"def idea(setup):\n    {body}\n")
+        digests.append(find_method(f"{file}:idea").code)
+    assert digests[0] == digests[1] != digests[2]
+    assert find_method(f"{file}:idea").name == "idea.py:idea"
+    file.write_text("x = 1\ny = z\n")
+    with pytest.raises(ValueError, match=r"idea\.py, line 2: NameError"):
+        find_method(f"{file}:idea")
+
+
+@ocar_repro.method(regression={"lr": 0.05})
+def regressor(setup, *, lr: float = 1e-9):
+    return Replay(setup, lr)
+
+
+def test_a_method_that_declares_it_does_regression_with_its_own_defaults(tmp_path):
+    x = torch.randn(400, 3)
+    y = 100 + 30 * x[:, 0]
+    learner = OnlineLearner(torch.nn.Linear(3, 1), regressor)
+    learner.observe(x, y)
+    assert (learner.predict(x) - y).abs().mean() < 3
+    learner.save(tmp_path / "learner.pt")
+    loaded = OnlineLearner.load(tmp_path / "learner.pt", torch.nn.Linear(3, 1), method=regressor)
+    assert torch.equal(loaded.predict(x), learner.predict(x))
+
+
+def test_a_method_that_does_not_declare_regression_refuses_it():
+    plain = ocar_repro.method()(lambda setup: Replay(setup, 0.1))
+    with pytest.raises(ValueError, match="only classifies"):
+        OnlineLearner(torch.nn.Linear(3, 1), plain, likelihood="gaussian")
+
+
+@pytest.mark.parametrize("flag", ["mixes_tasks", "freezes", "gathers"])
+def test_each_flag_of_the_decorator_is_read(flag):
+    found = find_method(ocar_repro.method(**{flag: True})(lambda setup: Replay(setup, 0.1)))
+    assert [name for name in ("mixes_tasks", "freezes", "gathers") if getattr(found, name)] == [
+        flag
+    ]
+
+
+@pytest.mark.parametrize(("regression", "message"), [(True, "a dict"), ({"rate": 1}, "'rate'")])
+def test_a_wrong_declaration_is_named(regression, message):
+    with pytest.raises(ValueError, match=message):
+        ocar_repro.method(regression=regression)(lambda setup, lr=0.1: Replay(setup, lr))

@@ -16,7 +16,7 @@ from ocar_repro import Classifier, Replay, on_host, run
 from ocar_repro._build.assembly import apply_method, build_learner, build_setup
 from ocar_repro._build.config import configure
 from ocar_repro._gpu.graphs import Graphs
-from ocar_repro._methods import buffer as memory
+from ocar_repro._methods import buffer
 from ocar_repro._methods.methods import METHODS
 from ocar_repro._run import bench
 
@@ -125,8 +125,8 @@ def test_the_slim_resnet_is_replayed_too():
 
 
 @pytest.mark.usefixtures("tapes", "one_thread")
-def test_a_memory_that_grows_is_followed(monkeypatch):
-    monkeypatch.setattr(memory, "_FIRST_SLOTS", 1)
+def test_a_buffer_that_grows_is_followed(monkeypatch):
+    monkeypatch.setattr(buffer, "_FIRST_SLOTS", 1)
     settings = {"memory_size": 500, "logit_weight": 1}
     learners = [small_learner("derpp", settings, CPU, graphs) for graphs in (False, True)]
     assert_replays_the_eager_run(learners, batches(24), CPU, rtol=0, atol=0)

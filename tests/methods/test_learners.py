@@ -1,3 +1,5 @@
+"""What every method must do, and OCAR against a dense Fisher."""
+
 import copy
 import random
 
@@ -98,7 +100,7 @@ def test_methods_share_their_stream_and_replay_draws():
 
 
 @pytest.mark.parametrize("method", METHODS)
-def test_a_memory_keeps_the_first_task_and_a_tiny_one_still_runs(method, tmp_path):
+def test_a_buffer_keeps_the_first_task_and_a_tiny_one_still_runs(method, tmp_path):
     options = {"benchmark": "digits", "method": method, "stop_after_task": 2, "no_probe": True}
     first_task = {}
     for size in (0, 3, 100):

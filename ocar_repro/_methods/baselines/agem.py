@@ -11,6 +11,8 @@ from ..replay import Replay, augmented, cross_entropy
 
 # %% ../../../nbs/2_methods/09_agem.ipynb #e0c053f7
 class ProjectedReplay(Replay):
+    "A-GEM: the gradient loses the component that would raise the loss on replayed samples."
+
     def compute_gradients(self, images: Tensor, labels: Tensor, first_pass: bool) -> Tensor:
         old = self.draw_replay(images, labels)
         if len(old.labels):

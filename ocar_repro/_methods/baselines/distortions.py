@@ -18,6 +18,7 @@ def _uniform(n: int, low: float, high: float, generator: torch.Generator) -> Ten
 
 
 def sometimes(changed: Tensor, x: Tensor, chance: float, generator: torch.Generator) -> Tensor:
+    "For each image, `changed` with probability `chance`, and otherwise `x`."
     n = len(x)
     return changed.where(on_host(lambda: _uniform(n, 0, 1, generator) < chance, x.device), x)
 
@@ -27,13 +28,17 @@ def _crop_maps(n: int, least_area: float, flip: bool, generator: torch.Generator
     sizes = torch.empty(2, 0)
     while sizes.shape[1] < n:
         area, aspect = torch.rand(2, 2 * n, generator=generator)
-        area, aspect = least_area + (1 - least_area) * area, (4 / 3) ** (2 * aspect - 1)
+        area = least_area + (1 - least_area) * area
+        aspect = (4 / 3) ** (2 * aspect - 1)
         drawn = torch.stack([area * aspect, area / aspect]).sqrt()
         sizes = torch.cat([sizes, drawn[:, drawn.amax(0) <= 1]], 1)
-    (width, height), (across, down, side) = sizes[:, :n], torch.rand(3, n, generator=generator)
+    width, height = sizes[:, :n]
+    across, down, side = torch.rand(3, n, generator=generator)
     theta = torch.zeros(n, 2, 3)
-    theta[:, 0, 0], theta[:, 1, 1] = width.where((side < 0.5) | (not flip), -width), height
-    theta[:, 0, 2], theta[:, 1, 2] = (2 * across - 1) * (1 - width), (2 * down - 1) * (1 - height)
+    theta[:, 0, 0] = width.where((side < 0.5) | (not flip), -width)
+    theta[:, 1, 1] = height
+    theta[:, 0, 2] = (2 * across - 1) * (1 - width)
+    theta[:, 1, 2] = (2 * down - 1) * (1 - height)
     return theta
 
 
@@ -43,36 +48,42 @@ def resized_crop(x: Tensor, least_area: float, flip: bool, generator: torch.Gene
     grid = F.affine_grid(theta.to(x.dtype), list(x.shape), align_corners=False)
     return F.grid_sample(x, grid, padding_mode="border", align_corners=False)
 
-
+# %% ../../../nbs/2_methods/14_distortions.ipynb #0ec56032
 def grey(x: Tensor) -> Tensor:
+    "Greyscale, in three equal channels."
     if x.shape[1] != 3:
         return x
     return (0.299 * x[:, :1] + 0.587 * x[:, 1:2] + 0.114 * x[:, 2:]).expand_as(x)
 
 
 def turn_hue(x: Tensor, turns: Tensor) -> Tensor:
+    "A shift of the hue by `turns` of the colour wheel."
     if x.shape[1] != 3:
         return x
-    (r, g, b), top = x.split(1, 1), x.amax(1, keepdim=True)
+    r, g, b = x.split(1, 1)
+    top = x.amax(1, keepdim=True)
     chroma = (top - x.amin(1, keepdim=True)).clamp(min=1e-12)
     hue = torch.where(top == g, (b - r) / chroma + 2, (r - g) / chroma + 4)
     hue = torch.where(top == r, (g - b) / chroma, hue) + 6 * turns
     k = torch.cat([hue + 5, hue + 3, hue + 1], 1) % 6
     return top - chroma * k.minimum(4 - k).clamp(0, 1)
 
-
+# %% ../../../nbs/2_methods/14_distortions.ipynb #d1730863
 def _jitter_amounts(n: int, generator: torch.Generator) -> tuple[Tensor, Tensor, Tensor]:
     """Three places for a change before the hue's turn, and three after. An empty one does nothing.
 
     A change scales the distance from black (0), the mean grey (1) or each pixel's grey (2).
     """
-    bases, scales, turns = torch.zeros(6, dtype=torch.long), torch.ones(6, n, 1, 1, 1), None
+    bases = torch.zeros(6, dtype=torch.long)
+    scales = torch.ones(6, n, 1, 1, 1)
+    turns = None
     for place, change in enumerate(torch.randperm(4, generator=generator).tolist()):
         if change == 3:
             turns = _uniform(n, -0.1, 0.1, generator)
         else:
             place += 0 if turns is None else 2
-            bases[place], scales[place] = change, _uniform(n, 0.6, 1.4, generator)
+            bases[place] = change
+            scales[place] = _uniform(n, 0.6, 1.4, generator)
     assert turns is not None
     return bases, scales, turns
 
@@ -88,7 +99,7 @@ def jitter(x: Tensor, generator: torch.Generator) -> Tensor:
         x = (base + scale * (x - base)).clamp(0, 1)
     return x
 
-
+# %% ../../../nbs/2_methods/14_distortions.ipynb #c521715f
 def rotations(x: Tensor) -> Tensor:
     "Sixteen variants of a batch, one after another: halves turned over, then quarter turns."
     halves = [(half, half.flip(2, 3)) for half in x.tensor_split(2, 3)]

@@ -17,13 +17,18 @@ from ..._nn.networks import copy_of
 
 # %% ../../../nbs/2_methods/13_gdumb.ipynb #582c6445
 class GDumb(Replay):
+    "GDumb: only stores the stream, and trains from scratch on the buffer to predict."
+
     saved = ("initial", "epoch")
     scored_at_end_only = True
 
     def __init__(self, setup: Setup, lr: float, epochs: int, batch_size: int) -> None:
         super().__init__(replace(setup, passes=0), lr, capturable=True)
-        self.first_lr, self.epochs, self.batch_size = lr, epochs, batch_size
-        self.initial, self.epoch = copy_of(setup.model), 0
+        self.first_lr = lr
+        self.epochs = epochs
+        self.batch_size = batch_size
+        self.initial = copy_of(setup.model)
+        self.epoch = 0
 
     def observe(self, images: Tensor, labels: Tensor) -> Tensor:
         self.epoch = 0
@@ -38,14 +43,16 @@ class GDumb(Replay):
 
     @torch.enable_grad()
     def finish_stream(self) -> Tensor:
-        "One epoch of the fit to the current memory; returns the summed loss."
-        memory, generator = self.setup.memory, self.step_generator()
+        "One epoch of the fit to the current buffer; returns the summed loss."
+        memory = self.setup.memory
+        generator = self.step_generator()
         if self.epoch == 0:  # earlier fits must leave no trace
             self.setup.model.load_state_dict(self.initial.state_dict())
             generator.set_state(self.setup.generator("fit").get_state())
             self._optimisers.clear()
         self.lr = self.first_lr * (1 + math.cos(math.pi * self.epoch / self.epochs)) / 2
-        slots, total = memory.filled(), torch.zeros((), device=memory.images.device)
+        slots = memory.filled()
+        total = torch.zeros((), device=memory.images.device)
         slots = slots[torch.randperm(len(slots), generator=generator)]
         for batch in slots.split(self.batch_size):
             if 0 < len(batch) == min(self.batch_size, len(slots)):  # a short last batch is dropped

@@ -26,11 +26,13 @@ def shifted_gram(x: Tensor) -> Tensor:
     "Σ aaᵀ over the zero-padded 3×3 patches of the (n, channels, height, width) `x`."
     _, channels, height, width = x.shape
     pixels = x.permute(2, 3, 0, 1).contiguous().flatten(0, 1)
-    row, column = torch.arange(len(pixels)) // width, torch.arange(len(pixels)) % width
+    row = torch.arange(len(pixels)) // width
+    column = torch.arange(len(pixels)) % width
     total = x.new_empty(3, 3, channels, 3, 3, channels)
 
     def inside(down: int, right: int) -> Tensor:
-        r, c = row + down, column + right
+        r = row + down
+        c = column + right
         return (r >= 0) & (r < height) & (c >= 0) & (c < width)
 
     for down, right in list(product(range(3), range(-2, 3)))[2:]:
@@ -54,8 +56,10 @@ def _second_moments(layer: Layer | Norm, x: Tensor) -> tuple[Tensor, int]:
     if isinstance(layer, Norm):
         assert layer.running_mean is not None and layer.running_var is not None
         u = x.movedim(1, -1).reshape(-1, x.shape[1]) - layer.running_mean
-        scale, ones = 1 / (layer.running_var + layer.eps), u.new_full(u.shape[1:], len(u))
-        sums, squares = u.sum(0) * scale, u.square_().sum(0) * scale**2
+        scale = 1 / (layer.running_var + layer.eps)
+        ones = u.new_full(u.shape[1:], len(u))
+        sums = u.sum(0) * scale
+        squares = u.square_().sum(0) * scale**2
         return torch.stack([squares, sums, sums, ones], 1).view(-1, 2, 2), len(u)
     view, axes = patches(layer, x.to("meta"))
     if isinstance(layer, nn.Conv2d) and layer.bias is None and layer.padding_mode == "zeros":
@@ -73,16 +77,20 @@ def _is_covered(module: nn.Module) -> bool:
         return own and module.track_running_stats
     return is_supported(module)
 
-
+# %% ../../../nbs/2_methods/12_lpr.ipynb #683ccc35
 class Lpr(Factorising):
-    "The preconditioner of Layerwise Proximal Replay."
+    "LPR: the preconditioner of Layerwise Proximal Replay (Yoo et al., 2024)."
 
     def __init__(self, setup: Setup, omega: float, beta: float, refresh_passes: int) -> None:
-        self.setup, self.omega, self.beta, self.refresh_passes = setup, omega, beta, refresh_passes
+        self.setup = setup
+        self.omega = omega
+        self.beta = beta
+        self.refresh_passes = refresh_passes
         self.layers: dict[str, Any] = {
             name: module for name, module in setup.model.named_modules() if _is_covered(module)
         }
-        self.passes, self.inverses = 0, dict[str, Tensor]()
+        self.passes = 0
+        self.inverses = dict[str, Tensor]()
         self._generator = torch.Generator()
         super().__init__(setup)
 
@@ -92,7 +100,7 @@ class Lpr(Factorising):
             self._refresh()
 
     def _count_pass(self) -> tuple[bool, bool]:
-        "Whether this pass renews P, and whether there is one yet."
+        "Whether this pass refreshes P, and whether there is one yet."
         is_due = self.passes % self.refresh_passes == 0 and len(self.setup.memory) > 0
         if is_due:
             self._generator.set_state(self.setup.generator(f"lpr {self.passes}").get_state())
@@ -101,7 +109,9 @@ class Lpr(Factorising):
 
     @torch.no_grad()
     def _refresh(self) -> None:
-        model, memory, sums = self.setup.model, self.setup.memory, dict[nn.Module, Tensor]()
+        model = self.setup.model
+        memory = self.setup.memory
+        sums = dict[nn.Module, Tensor]()
         images = memory.fetch(memory.filled).images
 
         def add(layer: Any, inputs: tuple[Tensor, ...]) -> None:
@@ -126,8 +136,10 @@ class Lpr(Factorising):
 
     def precondition(self) -> None:
         for name, inverse in self.inverses.items():
-            layer, groups = self.layers[name], len(inverse)
-            weight, bias = layer.weight.grad, None if layer.bias is None else layer.bias.grad
+            layer = self.layers[name]
+            groups = len(inverse)
+            weight = layer.weight.grad
+            bias = None if layer.bias is None else layer.bias.grad
             if weight is None or (bias is None and layer.bias is not None):
                 continue
             weight = weight[:, None] if weight.ndim == 1 else weight
@@ -145,5 +157,6 @@ class Lpr(Factorising):
         return {"passes": self.passes, "inverses": dict(self.inverses)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.passes, device = state["passes"], self.setup.device
+        self.passes = state["passes"]
+        device = self.setup.device
         self.inverses = {name: inverse.to(device) for name, inverse in state["inverses"].items()}

@@ -22,13 +22,16 @@ def look_ahead(model: nn.Module, lr: float) -> Callable[[Tensor], Tensor]:
         state[name] = p.detach() if p.grad is None else p.detach().sub(p.grad, alpha=lr)
     return lambda x: torch.func.functional_call(model, state, (x,))
 
-
+# %% ../../../nbs/2_methods/10_mir.ipynb #017fb922
 class InterferedReplay(Replay):
+    "MIR: replays the candidates whose loss the next step would raise most."
+
     saved = ("previous",)
 
     def __init__(self, setup: Setup, lr: float, candidates: int) -> None:
         super().__init__(setup, lr, capturable=True)
-        self.candidates, self.previous = candidates, torch.zeros(0, dtype=torch.long)
+        self.candidates = candidates
+        self.previous = torch.zeros(0, dtype=torch.long)
         self.size = min(setup.replay_size, candidates)
 
     def store_batch(self, images: Tensor, labels: Tensor) -> None:

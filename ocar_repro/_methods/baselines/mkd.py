@@ -17,17 +17,22 @@ from ..._nn.networks import copy_of
 
 # %% ../../../nbs/2_methods/18_mkd.ipynb #25efe680
 class MomentumDistillation(Replay):
+    "ER-MKD: distillation from an EMA of the weights, under strong augmentations."
+
     saved = ("teacher",)
 
     def __init__(
         self, setup: Setup, lr: float, rate: float, weight: float, temperature: float
     ) -> None:
         super().__init__(setup, lr)
-        self.rate, self.weight, self.temperature = rate, weight, temperature
+        self.rate = rate
+        self.weight = weight
+        self.temperature = temperature
         self.teacher = copy_of(setup.model).requires_grad_(False)  # it uses batch statistics
 
-    def distorted(self, images: Tensor) -> Tensor:
-        views, random = self.setup.views, self.step_generator()
+    def strongly_augmented(self, images: Tensor) -> Tensor:
+        views = self.setup.views
+        random = self.step_generator()
         if images.dtype != torch.uint8 or images.ndim != 4 or not views.pad:
             return views.augmented(images, random)
         x = resized_crop(images.permute(0, 3, 1, 2) / 255, 0.2, views.flip, random)
@@ -36,13 +41,16 @@ class MomentumDistillation(Replay):
         return views.plain((255 * x).round().byte().permute(0, 2, 3, 1).contiguous())
 
     def compute_gradients(self, images: Tensor, labels: Tensor, first_pass: bool) -> Tensor:
-        old, model, seen = self.draw_replay(images, labels), self.setup.model, self.classes_seen()
-        images, labels = torch.cat([images, old.images]), torch.cat([labels, old.labels])
-        view = self.distorted(images)
-        opinions = [model(x)[:, :seen] for x in (view, self.setup.views.plain(images))]
-        taught = self.teacher(view)[:, :seen]
-        divergence = sum(distillation_loss(z, taught, self.temperature) for z in opinions) / 2
-        loss = F.cross_entropy(opinions[0], labels) + self.weight * self.temperature**2 * divergence
+        old = self.draw_replay(images, labels)
+        model = self.setup.model
+        seen = self.classes_seen()
+        images = torch.cat([images, old.images])
+        labels = torch.cat([labels, old.labels])
+        view = self.strongly_augmented(images)
+        logits = [model(x)[:, :seen] for x in (view, self.setup.views.plain(images))]
+        teacher_logits = self.teacher(view)[:, :seen]
+        divergence = sum(distillation_loss(z, teacher_logits, self.temperature) for z in logits) / 2
+        loss = F.cross_entropy(logits[0], labels) + self.weight * self.temperature**2 * divergence
         loss.backward()
         return loss
 

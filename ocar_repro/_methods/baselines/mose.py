@@ -41,14 +41,16 @@ class Branch(nn.Module):
         mask = F.interpolate(self.mask(x), x.shape[2:], mode="bilinear").sigmoid()
         return SlimResNet.pool(self.align(mask * x))
 
-
+# %% ../../../nbs/2_methods/19_mose.ipynb #243d97b6
 class Experts(nn.Module):
     "The features of each expert, with shape (images, experts, width). The last is `model`."
 
     def __init__(self, model: Classifier) -> None:
         super().__init__()
-        self.body, self.early = model.features, nn.ModuleList()
-        width, outputs = model.head.in_features, model.head.out_features
+        self.body = model.features
+        self.early = nn.ModuleList()
+        width = model.head.in_features
+        outputs = model.head.out_features
         blocks = self.body.blocks if isinstance(self.body, SlimResNet) else []
         for stage, block in enumerate(blocks[1:6:2]):
             branch = Branch(block.second.conv.out_channels, halvings=3 - stage)
@@ -57,7 +59,8 @@ class Experts(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         if not isinstance(self.body, SlimResNet):
             return torch.stack([self.body(x)], 1)
-        x, stages = self.body.stem(x), []
+        x = self.body.stem(x)
+        stages = []
         for first, second in zip(self.body.blocks[::2], self.body.blocks[1::2], strict=True):
             stages.append(x := second(first(x)))
         branches = (expert.get_submodule("features") for expert in self.early)
@@ -66,11 +69,14 @@ class Experts(nn.Module):
 
 # %% ../../../nbs/2_methods/19_mose.ipynb #f359f28a
 class Mose(ContrastiveReplay):
+    "MOSE: every stage of the network is trained as an expert, and they predict together."
+
     saved = ("projection", "early", "student")
 
     def __init__(self, setup: Setup, lr: float, classes_per_task: float) -> None:
         super().__init__(setup, lr, temperature=0.07)
-        self.classes_per_task, width = max(1, round(classes_per_task)), setup.model.head.in_features
+        self.classes_per_task = max(1, round(classes_per_task))
+        width = setup.model.head.in_features
         self.reader = Experts(setup.model).to(setup.device)
         self.early = self.reader.early
         self.heads = [*(expert.get_submodule("head") for expert in self.early), setup.model.head]
@@ -89,14 +95,18 @@ class Mose(ContrastiveReplay):
         grow(self.early, outputs)
 
     def four_views(self, images: Tensor) -> Tensor:
-        views, random = self.setup.views, self.step_generator()
+        "Each image, its mirror image, and a strong augmentation of both."
+        views = self.setup.views
+        random = self.step_generator()
         x = views.plain(images)
         x = torch.cat([x, x.flip(3) if views.flip else x])
         return torch.cat([x, resized_crop(sometimes(grey(x), x, 0.25, random), 0.3, False, random)])
 
     def groups(self, images: Tensor, labels: Tensor, first: int) -> list[tuple[Tensor, Tensor]]:
         "N, and after the first task B. The current task's classes start at row `first`."
-        memory, size, seen = self.setup.memory, self.setup.replay_size, self.classes_seen()
+        memory = self.setup.memory
+        size = self.setup.replay_size
+        seen = self.classes_seen()
         slots = memory.filled()
         is_current = memory.labels[slots] >= first
 
@@ -121,12 +131,15 @@ class Mose(ContrastiveReplay):
         return loss
 
     def loss_of(self, features: Tensor, labels: list[Tensor], first: int) -> Tensor:
-        new, rows = labels[0], torch.arange(self.classes_seen(), device=features.device)
+        "The loss, from every expert's `features` of N and then B."
+        new = labels[0]
+        rows = torch.arange(self.classes_seen(), device=features.device)
         is_rival = (rows >= first) | (rows == new[:, None]).any(0)  # an old class may come again
         student = F.normalize(self.student(features[:, -1]))
         terms = [(student - F.normalize(h.detach())).norm() for h in features.unbind(1)[:-1]]
         for h, head, project in zip(features.unbind(1), self.heads, self.projection, strict=True):
-            z, logits = F.normalize(project(h)), head(h)[:, : len(rows)]
+            z = F.normalize(project(h))
+            logits = head(h)[:, : len(rows)]
             terms.append(contrastive_loss(z @ z.T / self.temperature, torch.cat(labels)))
             terms.append(F.cross_entropy(logits[: len(new)].where(is_rival, -torch.inf), new))
             terms += [2 * F.cross_entropy(logits[len(new) :], y) for y in labels[1:]]

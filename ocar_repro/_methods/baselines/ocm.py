@@ -24,13 +24,15 @@ _TEMPERATURE = 0.07
 
 
 def memory_information(s: Tensor, labels: Tensor) -> Tensor:
+    "The InfoNCE loss I_mem, from the similarities `s`."
     same = labels[:, None] == labels
     return -(s.log_softmax(1).where(same, 0).sum(1) / same.sum(1)).mean()
 
 
 def new_information(s: Tensor, labels: Tensor) -> Tensor:
-    "For rows that hold one view of each image, then the other."
-    same, others = labels[:, None] == labels, ~torch.eye(len(s), dtype=torch.bool, device=s.device)
+    "The InfoNCE loss I_new, for rows that hold one view of each image, then the other."
+    same = labels[:, None] == labels
+    others = ~torch.eye(len(s), dtype=torch.bool, device=s.device)
     losses = -s.where(others, -torch.inf).log_softmax(1)
     paired = losses.roll(len(s) // 2, 1).diagonal()
     return (paired + 2 * losses.where(same & others, 0).sum(1) / same.sum(1)).mean()
@@ -40,7 +42,7 @@ def variant_labels(labels: Tensor) -> Tensor:
     "A label for each pair of a class and a rotation, in the order of `rotations`."
     return torch.cat([16 * labels + variant for variant in range(16)])
 
-
+# %% ../../../nbs/2_methods/16_ocm.ipynb #17a3c2af
 class RotationReplay(Replay):
     "What OCM and OnPro share."
 
@@ -51,7 +53,8 @@ class RotationReplay(Replay):
         if len(shape) != 4 or shape[1] != shape[2]:
             raise ValueError("ocm and onpro rotate their inputs, so they must be square images")
         super().__init__(setup, lr, capturable=capturable)
-        width, device = setup.model.head.in_features, setup.device
+        width = setup.model.head.in_features
+        device = setup.device
         self.projection = nn.Linear(width, min(128, width)).to(device)
         parameters = [*self.trained_parameters(), *self.projection.parameters()]
         options: dict[str, Any] = {"betas": (0.9, 0.99), "weight_decay": 1e-4}
@@ -71,16 +74,19 @@ class RotationReplay(Replay):
         grow([self.adam], outputs)
 
     def choose_replay(self) -> Tensor:
+        "The slots to replay: seven for each class seen, up to `replay_size`."
         return self.setup.memory.choose(min(self.setup.replay_size, 7 * self.classes_seen()))
 
     def draw_replay(self, images: Tensor, labels: Tensor) -> Drawn:
         return self.setup.memory.fetch(self.choose_replay)
 
     def distort(self, x: Tensor) -> Tensor:
+        "A second view: sometimes grey, and cropped."
         x = sometimes(grey(x), x, 0.25, self.step_generator())
         return resized_crop(x, 0.3, self.setup.views.flip, self.step_generator())
 
     def choose_slice(self, length: int, width: int) -> Tensor:
+        "`length` neighbouring columns out of `width`, at random."
         start = torch.randint(max(1, width - length), (), generator=self.step_generator())
         return start + torch.arange(length)
 
@@ -89,7 +95,8 @@ class RotationReplay(Replay):
         variants = [rotations(x) for x, _ in batches]
         views = torch.cat([view for x in variants for view in (x, self.distort(x))])
         features = self.setup.model.features(views).split([2 * len(x) for x in variants])
-        losses, projections = [], []
+        losses = []
+        projections = []
         informations = new_information, memory_information
         for h, (_, labels), information in zip(features, batches, informations, strict=False):
             z = F.normalize(self.projection(h))
@@ -99,8 +106,10 @@ class RotationReplay(Replay):
             projections.append(z)
         return torch.stack(losses).sum(), projections
 
-
+# %% ../../../nbs/2_methods/16_ocm.ipynb #10a1e892
 class Ocm(RotationReplay):
+    "OCM: InfoNCE losses on rotated views, and distillation from the last task's network."
+
     saved = (*RotationReplay.saved, "teacher", "teacher_classes")
 
     def __init__(self, setup: Setup, lr: float, teacher_every: int) -> None:
@@ -109,7 +118,8 @@ class Ocm(RotationReplay):
         self.past_model = past = copy_of(setup.model)
         self.teacher = nn.ModuleList([past.features, past.head, copy_of(self.projection)])
         self.teacher.requires_grad_(False)
-        self.teacher_every, self.teacher_classes = teacher_every, 0
+        self.teacher_every = teacher_every
+        self.teacher_classes = 0
 
     def grow_head(self, outputs: int) -> None:
         super().grow_head(outputs)
@@ -122,8 +132,10 @@ class Ocm(RotationReplay):
         return super().observe(images, labels)
 
     def compute_gradients(self, images: Tensor, labels: Tensor, first_pass: bool) -> Tensor:
-        model, plain = self.setup.model, self.setup.views.plain
-        new, old = (plain(images), labels), self.draw_replay(images, labels)
+        model = self.setup.model
+        plain = self.setup.views.plain
+        new = (plain(images), labels)
+        old = self.draw_replay(images, labels)
         teacher_classes = on_host(lambda: self.teacher_classes)
         if not (teacher_classes and len(old.labels)):
             loss = self.information(new)[0] + F.cross_entropy(model(self.distort(new[0])), labels)
@@ -133,7 +145,8 @@ class Ocm(RotationReplay):
             features, _, projection = self.teacher
             past = F.normalize(projection(features(rotations(x))))
             s = z[: len(past)] @ past.T / _TEMPERATURE
-            logits, then = model(self.distort(x)), self.past_model(self.distort(x))
+            logits = model(self.distort(x))
+            then = self.past_model(self.distort(x))
             drift = (logits - then)[:, :teacher_classes].square().mean()
             loss = loss + memory_information(s, variant_labels(old.labels))
             loss = loss + F.cross_entropy(logits, old.labels) + drift

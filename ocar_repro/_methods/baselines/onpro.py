@@ -33,24 +33,29 @@ def confusable_pairs(prototypes: Tensor, n: int, random: np.random.Generator) ->
         random.choice(len(chances), n, p=chances)
     ]
 
-
+# %% ../../../nbs/2_methods/17_onpro.ipynb #f27b69c5
 class OnPro(RotationReplay):
+    "OnPro: OCM's losses, a loss on class prototypes, and mixup of the classes it confuses."
+
     saved = (*RotationReplay.saved, "prototypes", "prototype_rows")
 
     def __init__(self, setup: Setup, lr: float, first_task_batches: int) -> None:
         super().__init__(setup, lr)
         self.first_task_batches = first_task_batches
-        self.prototypes, self.prototype_rows = torch.zeros(0, 1), torch.zeros(0, dtype=torch.long)
+        self.prototypes = torch.zeros(0, 1)
+        self.prototype_rows = torch.zeros(0, dtype=torch.long)
 
     def _feedback(self, slots: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         "B⁺, as two slots for each image and the share of the second."
-        memory, filled = self.setup.memory, self.setup.memory.filled()
+        memory = self.setup.memory
+        filled = self.setup.memory.filled()
         random = np.random.default_rng(
             int(torch.randint(2**62, (), generator=self.step_generator()))
         )
         stored = torch.isin(self.prototype_rows, memory.labels[filled])
         kept = int(0.9 * len(slots)) if stored.sum() > 1 else len(slots)
-        first, second = slots[:kept], slots[random.permutation(kept)]
+        first = slots[:kept]
+        second = slots[random.permutation(kept)]
         mixes = (random.random() < _MIX_CHANCE) & (random.random(kept) < _MIX_CHANCE)
         shares = random.uniform(0, 0.6, kept) * mixes
         if kept < len(slots):
@@ -69,12 +74,16 @@ class OnPro(RotationReplay):
         z = self.projection(self.setup.model.features(torch.cat([x, self.distort(x)])))
         plain, distorted = F.normalize(z).split(len(x))
         loss, means = prototype_loss(plain, distorted, rows)
-        self.prototypes, self.prototype_rows = means.cpu(), rows.unique()
+        self.prototypes = means.cpu()
+        self.prototype_rows = rows.unique()
         return loss
 
     def compute_gradients(self, images: Tensor, labels: Tensor, first_pass: bool) -> Tensor:
-        model, memory, plain = self.setup.model, self.setup.memory, self.setup.views.plain
-        new, later = (plain(images), labels), self.batches_seen() >= self.first_task_batches
+        model = self.setup.model
+        memory = self.setup.memory
+        plain = self.setup.views.plain
+        new = (plain(images), labels)
+        later = self.batches_seen() >= self.first_task_batches
         slots = self.choose_replay() if later else memory.choose(self.setup.replay_size)
         if later and len(slots):
             *both, share = self._feedback(slots)

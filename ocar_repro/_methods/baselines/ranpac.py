@@ -17,22 +17,25 @@ from ..setup import Setup
 
 # %% ../../../nbs/2_methods/28_ranpac.ipynb #23ce1ca3
 class ProjectedRidge(Replay):
-    "Ridge regression on random projections of the network's features. No weight is trained."
+    "RanPAC: ridge regression on random projections of frozen features."
 
     saved = ("projection", "gram", "sums", "samples")
 
     def __init__(self, setup: Setup, projections: int, ridge: float) -> None:
         super().__init__(replace(setup, passes=0), lr=0.0)
-        width, device = setup.model.head.in_features, setup.device
+        width = setup.model.head.in_features
+        device = setup.device
         random = torch.randn(width, projections, generator=setup.generator("projection"))
-        self.projection, self.ridge, self.samples = random.to(device), ridge, 0
+        self.projection = random.to(device)
+        self.ridge = ridge
+        self.samples = 0
         # In float32 a long stream's small terms would be lost beside the sum.
         home = home_of_float64(device)
         self.gram = torch.zeros(projections, projections, dtype=torch.float64, device=home)
         self.sums = self.gram.new_zeros(projections, 0)
         self._solutions: dict[int, Tensor] = {}  # for the latest number of samples
 
-    def _widened(self, images: Tensor) -> Tensor:
+    def _random_features(self, images: Tensor) -> Tensor:
         features = self.evaluate_network(self.setup.model.features, images)
         return (features.to(self.projection) @ self.projection).relu().to(self.gram.device).double()
 
@@ -44,7 +47,8 @@ class ProjectedRidge(Replay):
         return super().observe(images, labels).to(self.gram.device) * self.gram.diagonal().sum()
 
     def store_batch(self, images: Tensor, labels: Tensor) -> None:
-        h, classes = self._widened(images), self.classes_seen()
+        h = self._random_features(images)
+        classes = self.classes_seen()
         self.gram.addmm_(h.T, h)
         self.sums = F.pad(self.sums, (0, classes - self.sums.shape[1]))
         self.sums.addmm_(h.T, upload(F.one_hot(labels, classes), h.device).to(h))
@@ -57,5 +61,5 @@ class ProjectedRidge(Replay):
             damped.diagonal().add_(self.ridge * mean_square)
             factor = torch.linalg.cholesky(damped)
             self._solutions = {self.samples: torch.cholesky_solve(self.sums, factor)}
-        scores = (self._widened(images) @ self._solutions[self.samples]).float()
+        scores = (self._random_features(images) @ self._solutions[self.samples]).float()
         return SCORE_TO_LOGIT * scores.to(images.device)

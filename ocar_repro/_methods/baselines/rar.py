@@ -23,7 +23,8 @@ def attack(
     steps: int,
 ) -> Tensor:
     "The inputs of `batch`, moved against the label of the farthest of `others` in another class."
-    (x, labels), (other_x, other_labels) = batch, others
+    x, labels = batch
+    other_x, other_labels = others
     x = x.detach().requires_grad_()
     logits = network(x)
     with torch.no_grad():
@@ -37,8 +38,10 @@ def attack(
         moved = (moved + epsilon / steps * gradient.sign()).clamp(0, 1).where(near, moved)
     return moved
 
-
+# %% ../../../nbs/2_methods/11_rar.ipynb #9d7e762b
 class AdversarialReplay(Replay):
+    "RAR: ER, plus the loss on a second replayed batch that has been attacked."
+
     def __init__(
         self,
         setup: Setup,
@@ -51,7 +54,9 @@ class AdversarialReplay(Replay):
         if setup.memory.images.dtype == torch.long:
             raise ValueError("rar perturbs its inputs, so they cannot be whole numbers")
         super().__init__(setup, lr, capturable=True)
-        self.look_ahead_lr, self.weight, self.strength = look_ahead_lr, weight, (epsilon, steps)
+        self.look_ahead_lr = look_ahead_lr
+        self.weight = weight
+        self.strength = (epsilon, steps)
 
     def compute_gradients(self, images: Tensor, labels: Tensor, first_pass: bool) -> Tensor:
         step = self.forward_pass(images, labels, self.draw_replay(images, labels))
@@ -59,7 +64,8 @@ class AdversarialReplay(Replay):
         if step.new == len(step.labels):
             return loss
         old = self.draw_replay(images, labels)
-        batch, others = (augmented(self, old.images), old.labels), (step.inputs, step.labels)
+        batch = (augmented(self, old.images), old.labels)
+        others = (step.inputs, step.labels)
         ahead = look_ahead(self.setup.model, self.look_ahead_lr)
         x = attack(lambda x: ahead(x)[:, : step.classes], batch, others, *self.strength)
         attacked = self.weight * cross_entropy(self, x, old.labels)

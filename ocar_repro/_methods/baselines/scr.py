@@ -16,23 +16,27 @@ from ..setup import Setup
 
 # %% ../../../nbs/2_methods/15_scr.ipynb #6a17cf39
 def contrastive_loss(similarities: Tensor, labels: Tensor) -> Tensor:
-    "The mean of −log softmax over the other rows with the same label, with each row left out."
+    "The supervised contrastive loss: the mean −log softmax of the other rows with the same label."
     others = ~torch.eye(len(labels), dtype=torch.bool, device=labels.device)
     positive = (labels[:, None] == labels) & others
     log_chance = similarities.where(others, -torch.inf).log_softmax(1)
     return -(log_chance.where(positive, 0).sum(1) / positive.sum(1)).mean()
 
-
+# %% ../../../nbs/2_methods/15_scr.ipynb #7a1cefcc
 class ContrastiveReplay(Replay):
+    "SCR: a supervised contrastive loss, and a nearest-class-mean classifier."
+
     saved: ClassVar[tuple[str, ...]] = ("projection",)
 
     def __init__(self, setup: Setup, lr: float, temperature: float) -> None:
         if setup.memory.images.ndim != 4:
             raise ValueError("scr and mose distort their inputs, so they must be images")
         super().__init__(setup, lr, capturable=True)
-        width, device = setup.model.head.in_features, setup.device
+        width = setup.model.head.in_features
+        device = setup.device
         layers = nn.Linear(width, width), nn.ReLU(), nn.Linear(width, 128)
-        self.temperature, self.projection = temperature, nn.Sequential(*layers).to(device)
+        self.temperature = temperature
+        self.projection = nn.Sequential(*layers).to(device)
         self.reader = setup.model.features  # what gives the features for predictions
         self._means: dict[int, tuple[Tensor, Tensor]] = {}  # for the latest batch count
 
@@ -40,7 +44,9 @@ class ContrastiveReplay(Replay):
         return [*super().trained_parameters(), *self.projection.parameters()]
 
     def compute_gradients(self, images: Tensor, labels: Tensor, first_pass: bool) -> Tensor:
-        setup, random, old = self.setup, self.step_generator(), self.draw_replay(images, labels)
+        setup = self.setup
+        random = self.step_generator()
+        old = self.draw_replay(images, labels)
         x = setup.views.plain(torch.cat([images, old.images]))
         view = resized_crop(x, 0.2, setup.views.flip, random)
         view = sometimes(jitter(view, random), view, 0.8, random)
@@ -58,7 +64,9 @@ class ContrastiveReplay(Replay):
         def unit_features(images: Tensor) -> Tensor:
             return F.normalize(self.evaluate_network(self.reader, images), dim=-1)
 
-        h, memory, batches = unit_features(images), self.setup.memory, self.batches_seen()
+        h = unit_features(images)
+        memory = self.setup.memory
+        batches = self.batches_seen()
         if batches not in self._means:
             if not len(memory):
                 return h.new_zeros(len(h), self.classes_seen())

@@ -7,8 +7,8 @@ from torch.testing import assert_close
 
 from ocar_repro._build.assembly import build_learner
 from ocar_repro._build.config import configure
-from ocar_repro._methods.parts import plus
-from ocar_repro._methods.parts.kernel_head import KernelHead
+from ocar_repro._methods.predictors import kernel
+from ocar_repro._methods.predictors.kernel_ridge import KernelRidgeHead
 from ocar_repro._run.experiment import Experiment
 from ocar_repro._run.runner import load_data
 
@@ -39,21 +39,21 @@ def test_mirror_images_score_alike_only_where_training_flips(benchmark, shape, m
     assert torch.allclose(*scores, atol=1e-4) == alike
 
 
-def test_a_large_memory_is_sampled_from_end_to_end(monkeypatch):
-    monkeypatch.setattr(plus, "MOST_ANCHORS", 40)
+def test_a_large_buffer_is_sampled_from_end_to_end(monkeypatch):
+    monkeypatch.setattr(kernel, "MOST_ANCHORS", 40)
     learner, _ = trained("digits", (8, 8, 1), batches=10, refit_every=1)
-    late = learner._predictor.features(learner.setup.memory.images[50:])
+    late = learner._predictor.snapshot.features(learner.setup.memory.images[50:])
     assert len(learner.setup.memory) == 100 and len(learner._predictor.head.anchors) == 40
     directions = torch.nn.functional.normalize(late.sqrt()) - learner._predictor.head.centre
     similarity = torch.nn.functional.normalize(directions) @ learner._predictor.head.anchors.T
     assert 10 <= (similarity > 0.9999).sum() <= 30
 
 
-def test_without_a_memory_the_averaged_head_predicts():
+def test_without_a_buffer_the_averaged_head_predicts():
     learner, images = trained("digits", (8, 8, 1), batches=3, memory_size=0)
     assert_close(
         learner.class_scores(images),
-        learner._predictor.average.network(learner.setup.views.plain(images)),
+        learner._predictor.snapshot.average.network(learner.setup.views.plain(images)),
     )
 
 
@@ -69,15 +69,15 @@ def test_reused_scores_are_those_of_evaluating_after_every_batch(monkeypatch):
     assert len(calls) < reusing.progress.batches / 2
 
 
-def test_the_control_has_the_additions_of_ocar_plus_and_the_rest_of_er():
-    er, control, ours = (configure("cifar100", m).flat() for m in ("er", "er-plus", "ocar-plus"))
-    additions = {key: ours[key] for key in control.keys() - er.keys()}
+def test_the_ablation_has_the_additions_of_ocar_plus_and_the_rest_of_er():
+    er, ablation, ours = (configure("cifar100", m).flat() for m in ("er", "er-plus", "ocar-plus"))
+    additions = {key: ours[key] for key in ablation.keys() - er.keys()}
     assert len(additions) == 6
-    assert control == er | additions | {"method": "er-plus"}
+    assert ablation == er | additions | {"method": "er-plus"}
 
 
-def test_the_smallest_ridge_allowed_still_solves_a_memory_of_duplicates():
-    head, labels = KernelHead(0.7, 0.01, CPU), (torch.arange(2000) < 20).long()
+def test_the_smallest_ridge_allowed_still_solves_a_buffer_of_duplicates():
+    head, labels = KernelRidgeHead(0.7, 0.01, CPU), (torch.arange(2000) < 20).long()
     head.fit(torch.eye(2)[labels], labels, 2)
     assert_close(head(torch.eye(2)), torch.eye(2), atol=0.01, rtol=0)
     with pytest.raises(ValueError, match=r"ridge=0\.001"):

@@ -56,29 +56,29 @@ def test_gentle_crops_shift_half_as_far_and_add_no_black(gentle):
 @pytest.mark.parametrize("steady", [False, True])
 def test_the_scores_are_those_of_all_the_heads(steady):
     learner, x = learner_of("er-max", steady=steady), torch.randn(7, 5)
-    first, predictor = copy.deepcopy(learner.setup.model.features), learner._predictor
-    average = train(learner, 2, 21)._predictor.average.network
-    fitted = predictor.head(average.features(x)) + (predictor.steady(first(x)) if steady else 0)
+    first, experts = copy.deepcopy(learner.setup.model.features), learner._predictor.experts
+    average = train(learner, 2, 21)._predictor.snapshot.average.network
+    fitted = experts.head(average.features(x)) + (experts.steady(first(x)) if steady else 0)
     assert_close(learner.class_scores(x), 0.3 * average(x)[:, :4] + 10 * fitted)
 
 
 def test_without_any_classifier_the_averaged_head_counts_once():
     learner, x = train(learner_of("er-max", memory_size=0, steady=False), 2, 21), torch.randn(7, 5)
-    assert_close(learner.class_scores(x), learner._predictor.average.network(x))
+    assert_close(learner.class_scores(x), learner._predictor.snapshot.average.network(x))
 
 
 @pytest.mark.parametrize("benchmark", ["cifar100", "mnist"])
-def test_the_control_has_the_additions_of_ocar_max_and_the_rest_of_er(benchmark):
-    er, control, ours = (configure(benchmark, m).flat() for m in ("er", "er-max", "ocar-max"))
-    additions = {key: ours[key] for key in control.keys() - er.keys()}
+def test_the_ablation_has_the_additions_of_ocar_max_and_the_rest_of_er(benchmark):
+    er, ablation, ours = (configure(benchmark, m).flat() for m in ("er", "er-max", "ocar-max"))
+    additions = {key: ours[key] for key in ablation.keys() - er.keys()}
     assert len(additions) == 9
-    assert control == er | additions | {"method": "er-max"}
+    assert ablation == er | additions | {"method": "er-max"}
 
 
-def test_beside_a_large_memory_the_kernel_keeps_a_small_one_of_every_class(monkeypatch):
-    monkeypatch.setattr("ocar_repro._methods.parts.fitted.MOST_ANCHORS", 30)
+def test_beside_a_large_buffer_the_kernel_keeps_a_small_one_of_every_class(monkeypatch):
+    monkeypatch.setattr("ocar_repro._methods.predictors.ensemble.MOST_ANCHORS", 30)
     learner = train(learner_of("ocar-max", memory_size=1_000_000), 3, 21)
-    anchors = learner._predictor.head.memory
+    anchors = learner._predictor.experts.head.memory
     assert len(learner.setup.memory) == 630 and anchors.labels.bincount().tolist() == [5] * 6
     check_method("ocar-max", memory_size=50, passes=1)
 
@@ -88,11 +88,11 @@ def test_inner_features_are_the_means_of_four_blocks_and_then_the_network_s_own(
     learner = learner_of("er-max", "cifar100", (side, side, 3))
     images, network = (
         torch.randint(256, (3, side, side, 3), dtype=torch.uint8),
-        learner._predictor.frozen,
+        learner._predictor.snapshot.frozen,
     )
     x = learner.setup.views.plain(images)
     stem, body = network.features.stem(x), network.features.body
     means = [body[:blocks](stem).mean((2, 3)) for blocks in (4, 5, 6, 7)]
     expected = torch.cat([*means, network.features(x)], 1)
-    assert_close(learner._predictor.features(images), expected, atol=1e-4, rtol=0)
-    assert_close(learner._predictor.reader(x), expected)
+    assert_close(learner._predictor.snapshot.features(images), expected, atol=1e-4, rtol=0)
+    assert_close(learner._predictor.snapshot.reader(x), expected)
