@@ -11,7 +11,7 @@ import shutil
 import tempfile
 import warnings
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -79,12 +79,6 @@ def subset(images: Images, chosen: Tensor) -> Images:
     return (
         images[chosen] if isinstance(images, Tensor) else replace(images, rows=images.rows[chosen])
     )
-
-
-def in_parts(images: Images, rows: Tensor) -> Iterator[Tensor]:
-    "`images[rows]`, in parts of at most 4096 images and 64 MB."
-    size = math.prod(images.shape[1:]) * images.dtype.itemsize
-    return (images[part] for part in rows.split(max(1, min(4096, 64_000_000 // size))))
 
 
 def _scratch_folder() -> Path:

@@ -13,6 +13,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from ocar_repro._benchmarks.datasets import in_parts
 from ocar_repro._build.config import Config, configure
 from ocar_repro._build.device import choose_device
 from ocar_repro._build.formats import read_saved
@@ -21,7 +22,6 @@ from ocar_repro._build.settings import checked, choose
 from ocar_repro._build.trainer import Trainer
 from ocar_repro._data.arrays import as_list
 from ocar_repro._data.schema import Schema
-from ocar_repro._data.storage import in_parts
 from ocar_repro._gpu.host import upload
 from ocar_repro._gpu.precision import full_precision
 from ocar_repro._gpu.streams import synced_stream

@@ -15,7 +15,7 @@ from tqdm import tqdm
 from ocar_repro._benchmarks.datasets import Dataset
 from ocar_repro._build.assembly import describe_network, describe_weights
 from ocar_repro._build.config import Config
-from ocar_repro._gpu.fleet import DeviceFailure, Steps, _require_working, round_robin
+from ocar_repro._gpu.fleet import DeviceFailure, Steps, require_working, round_robin
 from ocar_repro._gpu.precision import cuda_settings
 from ocar_repro._gpu.streams import on_stream, own_stream
 from ocar_repro._run.experiment import Experiment
@@ -131,7 +131,7 @@ def run_alone(request: Request) -> dict[str, Any]:
         except DeviceFailure:
             raise
         except Exception:
-            _require_working(request.device)
+            require_working(request.device)
             if not signals:  # otherwise the signal is what gets reported, or requeues the job
                 raise
     return result
