@@ -1,4 +1,9 @@
-"""Plots."""
+"""Plots of your own runs, in the style of the book.
+
+The functions take the table from `load_runs`, or some rows of it, and return matplotlib axes. Every
+run is a line of its own: nothing is averaged over runs or smoothed. A method has the same colour in
+every figure, chosen to suit colour-blind readers.
+"""
 
 import zlib
 from collections.abc import Callable, Mapping
@@ -10,17 +15,37 @@ import numpy as np
 import pandas as pd
 import seaborn as sns
 from matplotlib.axes import Axes
+from matplotlib.lines import Line2D
 from matplotlib.rcsetup import cycler
 from numpy.typing import ArrayLike
 
 from ocar_repro._methods.methods import IN_THE_PAPER
 from ocar_repro._run.records import read_curve
 
+__all__ = [  # noqa: RUF022 (the reference lists them in this order)
+    "use_style",
+    "method_color",
+    "plot_stability_gap",
+    "plot_accuracy",
+    "plot_accuracy_matrix",
+    "plot_matrices",
+]
+
 _PALETTE = sns.color_palette("colorblind").as_hex()
-_COLORS = dict(
-    zip(["ocar", "er", "ocar-ace", "er-ace"], [_PALETTE[i] for i in (0, 1, 2, 4)], strict=True)
-) | {"ocar-plus": "#a50f45", "er-plus": "#333333", "ocar-auto": "#117733", "ranpac": "#332288"}
-_COLORS |= {"ocar-max": "#6a3d9a", "er-max": "#8c6d31", "er-mkd": "#44aa99", "mose": "#882255"}
+_COLORS = {
+    "ocar": _PALETTE[0],
+    "er": _PALETTE[1],
+    "ocar-ace": _PALETTE[2],
+    "er-ace": _PALETTE[4],
+    "ocar-plus": "#a50f45",
+    "er-plus": "#333333",
+    "ocar-auto": "#117733",
+    "ranpac": "#332288",
+    "ocar-max": "#6a3d9a",
+    "er-max": "#8c6d31",
+    "er-mkd": "#44aa99",
+    "mose": "#882255",
+}
 _STYLE: dict[Any, Any] = {
     **sns.axes_style("ticks"),
     "axes.prop_cycle": cycler(color=_PALETTE),
@@ -34,12 +59,12 @@ _STYLE: dict[Any, Any] = {
 
 
 def use_style() -> None:
-    "Give all later matplotlib figures the book's style. The functions here use it regardless."
+    "Matplotlib style: give the book's to all later figures. The plots here use it regardless."
     plt.rcParams.update(_STYLE)
 
 
 def method_color(method: str) -> str:
-    "The fixed colour of `method`. Names that we do not know share the rest of the palette."
+    "Colour of `method`, the same in every figure. Unknown names share the rest of the palette."
     spare = [color for color in _PALETTE if color not in _COLORS.values()]
     return _COLORS.get(method.lower(), spare[zlib.crc32(method.lower().encode()) % len(spare)])
 
@@ -65,12 +90,14 @@ def _plot_curves(
     lines = [select(curve).groupby("batch")["accuracy"].mean() for curve in curves]
     if all(line.empty for line in lines):
         raise ValueError("none of these runs reached that task")
-    ax, handles = _axes(ax, (7.5, 3.2)), {}
+    ax = _axes(ax, (7.5, 3.2))
+    handles: dict[str, Line2D] = {}
     for method, line in zip(runs["method"], lines, strict=True):
         width = 1.5 if len(line) < 500 else 0.7
         (handles[_name(method)],) = ax.plot(line, color=method_color(method), linewidth=width)
-    for switch in max(curves, key=len).groupby("train_task")["batch"].max().iloc[:-1]:
-        ax.axvline(switch, color="0.85", linewidth=0.8, zorder=0)
+    task_ends = max(curves, key=len).groupby("train_task")["batch"].max()
+    for boundary in task_ends.iloc[:-1]:
+        ax.axvline(boundary, color="0.85", linewidth=0.8, zorder=0)
     ax.set(
         xlabel="Batch (grey lines: a new task starts)", ylabel=label, ylim=(0, 102), xlim=(0, None)
     )
@@ -82,32 +109,45 @@ def _plot_curves(
 
 
 def plot_stability_gap(runs: pd.DataFrame, task: int = 1, ax: Axes | None = None) -> Axes:
-    "The validation accuracy of one task over the whole stream."
+    "Stability gap: the validation accuracy of one task over the whole stream."
     label = f"Accuracy on task {task} (%)"
     return _plot_curves(runs, lambda curve: curve[curve["eval_task"] == task], label, ax)
 
 
 def plot_accuracy(runs: pd.DataFrame, ax: Axes | None = None) -> Axes:
-    "The mean validation accuracy of the tasks so far. AAA is the mean height of this curve."
+    "Anytime accuracy: the mean validation accuracy of the tasks so far. AAA is its mean height."
     return _plot_curves(runs, lambda curve: curve, "Accuracy on tasks so far (%)", ax)
 
 
 def plot_accuracy_matrix(run: "Mapping[str, Any] | pd.Series[Any]", ax: Axes | None = None) -> Axes:
-    "Test accuracy on each task after each task, for a row of `load_runs` or the result of `run`."
+    """Accuracy matrix: the test accuracy on each task after each task.
+
+    `run` is a row of `load_runs`, or what `run` returns.
+    """
     rows = [dict(enumerate(row, 1)) for row in run["test_accuracy"]]
     matrix = pd.DataFrame(rows, index=range(1, len(rows) + 1))
     ax = _axes(ax, (4.4, 3.6))
-    bar = {"label": "Test accuracy (%)", "shrink": 0.8}
-    options: dict[str, Any] = {"annot": len(matrix) <= 8, "fmt": ".0f", "cbar_kws": bar}
-    options |= dict.fromkeys(["xticklabels", "yticklabels"], 1 + len(matrix) // 10)
-    sns.heatmap(matrix, vmin=0, vmax=100, cmap="viridis", square=True, ax=ax, **options)
+    tick_step = 1 + len(matrix) // 10
+    sns.heatmap(
+        matrix,
+        vmin=0,
+        vmax=100,
+        cmap="viridis",
+        square=True,
+        annot=len(matrix) <= 8,
+        fmt=".0f",
+        cbar_kws={"label": "Test accuracy (%)", "shrink": 0.8},
+        xticklabels=tick_step,
+        yticklabels=tick_step,
+        ax=ax,
+    )
     ax.set(xlabel="Task evaluated", ylabel="After task", title=_name(run["method"]))
     ax.tick_params(rotation=0)
     return ax
 
 
 def plot_matrices(matrices: Mapping[str, ArrayLike], shared_scale: bool = False) -> list[Axes]:
-    "Heat maps side by side, white at zero, red above and blue below."
+    "Heat maps of matrices by their titles, side by side: white at zero, red above and blue below."
     arrays = {title: np.asarray(matrix) for title, matrix in matrices.items()}
     largest = max(np.abs(array).max() for array in arrays.values())
     with plt.rc_context(_STYLE):

@@ -1,9 +1,18 @@
-"""Summarising runs."""
+"""Which runs may be averaged, and which may be set beside the published ones.
+
+Runs share a table when they met the same data under the same protocol and stopped at the same task.
+Within it they share a row when every other setting but the seed and the evaluation schedule agrees.
+Each metric then takes the runs whose schedule can speak for it:
+
+- Acc and Probed Acc take all, since a schedule never changes training.
+- AAA takes "every" and "sparse". Under "tasks" it is biased, and gets a column of its own.
+- WC-Acc has a column for each schedule. Only "every" compares with the paper.
+"""
 
 import hashlib
 import json
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import asdict, dataclass
 from functools import cache, cached_property
 from importlib import resources
@@ -22,7 +31,8 @@ from ocar_repro._build.formats import read_result
 from ocar_repro._build.presets import BENCHMARKS, Protocol
 from ocar_repro._methods.methods import METHODS
 
-COLUMNS = {  # the field, and the schedules that count
+# For each column, its field in a record and the evaluation schedules that count.
+COLUMNS = {
     "Acc": ("acc", SCHEDULES),
     "AAA": ("aaa", ("every", "sparse")),
     "AAA, task ends": ("aaa", ("tasks",)),
@@ -39,10 +49,24 @@ TRANSFER = {
 }
 COSTS = {"Training (s)": ("train_seconds", SCHEDULES), "Kept (MB)": ("kept_mb", SCHEDULES)}
 MEASURES = COLUMNS | TRANSFER | COSTS
-_PUBLISHED = {"Acc": "acc", "AAA": "aaa", "WC-Acc": "wc_acc", "Probed Acc": "probed_acc"}
-_RULES = ["tasks", "batch_size", "validation", "memory_size", "short_batch", "network", "augment"]
-_RULES += ["input_size", "reservoir", *asdict(Arrangement())]
-Record = dict[str, Any]
+PUBLISHED_FIELDS = {"Acc": "acc", "AAA": "aaa", "WC-Acc": "wc_acc", "Probed Acc": "probed_acc"}
+MOST_RUNS = 100_000
+
+# Runs that differ in one of these settings are in different tables.
+_TABLE_SETTINGS = [
+    "tasks",
+    "batch_size",
+    "validation",
+    "memory_size",
+    "short_batch",
+    "network",
+    "augment",
+    "input_size",
+    "reservoir",
+    *asdict(Arrangement()),
+]
+
+Record = dict[str, Any]  # what a `result.json` holds
 
 
 @cache
@@ -59,12 +83,23 @@ def published(benchmark: str) -> pd.DataFrame:
 
 @dataclass(frozen=True)
 class Row:
+    "A row of a table: the runs of one method with the same settings."
+
     label: str
     method: str
     records: list[Record]
 
     def by_seed(self, column: str) -> "pd.Series[float]":
+        "The scores in `column`, indexed by seed. A seed counts once, however often it was run."
         return self._columns[column]
+
+    def differences(self, base: "Row", column: str) -> "pd.Series[float]":
+        """Paired differences from `base`, on the seeds that both rows have.
+
+        Two methods on one seed meet the same stream, so these are far less noisy than the
+        difference of the means.
+        """
+        return (self.by_seed(column) - base.by_seed(column)).dropna()
 
     @cached_property
     def _columns(self) -> "dict[str, pd.Series[float]]":
@@ -78,7 +113,7 @@ class Row:
 
 
 def recorded(benchmark: str) -> list[Row]:
-    "Our own runs at the paper's protocol, whose summary ships with the package."
+    "The package's own runs under the paper's protocol, from the summary that it ships."
     with (resources.files("ocar_repro") / "recorded.csv").open() as file:
         runs = pd.read_csv(file).query("benchmark == @benchmark")
     records: Any = runs.astype(object).where(runs.notna(), None).to_dict("records")
@@ -88,38 +123,69 @@ def recorded(benchmark: str) -> list[Row]:
 
 @dataclass(frozen=True)
 class Table:
+    "A table of results: the runs on the same data under the same protocol."
+
     title: str
     benchmark: str
     rows: list[Row]
-    is_the_paper_s: bool
+    has_published_protocol: bool
 
     @cached_property
     def _published(self) -> dict[Any, Any]:
-        return published(self.benchmark).to_dict("index") if self.is_the_paper_s else {}
+        return published(self.benchmark).to_dict("index") if self.has_published_protocol else {}
+
+    @property
+    def published_methods(self) -> list[str]:
+        "The methods with a published row that these runs compare with."
+        return list(self._published)
 
     def published_seeds(self, method: str) -> str:
+        "The number of seeds behind the published row of `method`, as a cell."
         return str(self._published[method]["seeds"])
 
     def paper(self, method: str) -> dict[str, tuple[float, float]]:
         "The published mean and deviation for each column, where these runs compare with them."
-        if (row := self._published.get(method)) is None:
+        row = self._published.get(method)
+        if row is None:
             return {}
-        return {c: (row[f], row[f"{f}_sd"]) for c, f in _PUBLISHED.items() if pd.notna(row[f])}
+        return {
+            column: (row[field], row[f"{field}_sd"])
+            for column, field in PUBLISHED_FIELDS.items()
+            if pd.notna(row[field])
+        }
+
+    def filled_columns(self, among: Iterable[str] = COLUMNS) -> list[str]:
+        "The columns in which some row has a score."
+        return [column for column in among if any(len(row.by_seed(column)) for row in self.rows)]
+
+    def baseline(self, name: str) -> Row:
+        "The baseline: the row labelled `name`, or else that method's first, or else the first."
+        labelled = [row for row in self.rows if row.label == name]
+        of_the_method = [row for row in self.rows if row.method == name]
+        return (labelled or of_the_method or self.rows)[0]
 
 
-def grouped(records: list[Record], key: Any) -> list[list[Record]]:
+def grouped(records: list[Record], key: Callable[[Record], object]) -> list[list[Record]]:
+    "Groups of the records with equal `key`, which may be anything that JSON can hold."
     groups: dict[str, list[Record]] = {}
     for record in records:
         groups.setdefault(json.dumps(key(record), sort_keys=True), []).append(record)
     return list(groups.values())
 
 
-def _training(record: Record) -> Record:
-    return {k: v for k, v in record["config"].items() if k not in ("seed", "eval", *_RULES)}
+def describe(settings: Mapping[str, Any]) -> str:
+    "Settings as they stand in a label, as in `lr=0.1, passes=3`."
+    return ", ".join(f"{key}={value}" for key, value in settings.items())
 
 
-def _words(values: Mapping[str, Any]) -> str:
-    return ", ".join(f"{key}={value}" for key, value in values.items())
+def _row_settings(record: Record) -> Record:
+    ignored = {"seed", "eval", *_TABLE_SETTINGS}
+    return {key: value for key, value in record["config"].items() if key not in ignored}
+
+
+def _table_key(record: Record) -> list[Any]:
+    settings = [record["config"].get(key) for key in _TABLE_SETTINGS]
+    return [record["benchmark"], record["data"], record["tasks"], *settings]
 
 
 @cache
@@ -128,69 +194,109 @@ def _defaults(benchmark: str, method: str) -> Record:
         return {}
     if method not in METHODS:
         return USUAL_EXTRAS | asdict(BENCHMARKS[benchmark].protocol)
-    unknown = {*TASK_KNOWLEDGE, "image_size"}
-    usual = USUAL_EXTRAS | configure(benchmark, method).flat()
-    return {k: v for k, v in usual.items() if k not in unknown}
+    from_the_data = {*TASK_KNOWLEDGE, "image_size"}
+    defaults = USUAL_EXTRAS | configure(benchmark, method).flat()
+    return {key: value for key, value in defaults.items() if key not in from_the_data}
 
 
-def unequal_terms(benchmark: str, rows: list[Row]) -> dict[str, list[str]]:
-    "Each setting of the protocol in which `rows` differ, with its value in each of them."
-    configs = [
-        _defaults(benchmark, row.method) | next(iter(row.records), {}).get("config", {})
-        for row in rows
-    ]
+def differing_settings(benchmark: str, rows: list[Row]) -> dict[str, list[str]]:
+    "The settings of the protocol in which `rows` differ, each with its value in every row."
+    configs = []
+    for row in rows:
+        # A published row has no records, and the package's own have no config.
+        config = row.records[0].get("config", {}) if row.records else {}
+        configs.append(_defaults(benchmark, row.method) | config)
     names = [*asdict(Protocol()), *USUAL_EXTRAS]
-    terms = {name: [str(config.get(name, "")) for config in configs] for name in names}
-    return {name: values for name, values in terms.items() if len(set(values)) > 1}
+    settings = {name: [str(config.get(name, "")) for config in configs] for name in names}
+    return {name: values for name, values in settings.items() if len(set(values)) > 1}
 
 
-def _by_weights(records: list[Record]) -> list[list[Record]]:
-    "A user's first weights may vary with the seed. Two sets of them on one seed are two settings."
+def _split_by_initial_weights(records: list[Record]) -> list[list[Record]]:
+    "A user's initial weights may vary with the seed. Two sets of them on one seed are two rows."
     starts = {(r["seed"], str(r["first_weights"])) for r in records if "first_weights" in r}
     if len(starts) == len({seed for seed, _ in starts}):
         return [records]
     marked = [
         r | {"config": r["config"] | {"first_weights": r.get("first_weights")}} for r in records
     ]
-    return grouped(marked, _training)
+    return grouped(marked, _row_settings)
+
+
+def _distinguish(settings: list[Record], defaults: Record) -> list[str]:
+    "For each row of a method, the settings that differ from the defaults or between the rows."
+    reference = dict(defaults)
+    for ours in settings:
+        for key, value in ours.items():
+            reference.setdefault(key, value)
+
+    def described(keys: set[str]) -> list[str]:
+        return [describe({k: v for k, v in ours.items() if k in keys}) for ours in settings]
+
+    varied = {key for ours in settings for key, value in ours.items() if value != reference[key]}
+    if len(set(described(varied))) < len(settings):  # some rows have a setting that others lack
+        varied |= {key for key in reference if not all(key in ours for ours in settings)}
+    return described(varied)
 
 
 def _rows(records: list[Record]) -> list[Row]:
-    "One method's rows, labelled by the settings that differ from the defaults or between them."
+    "The rows of one method."
     method = records[0]["method"]
-    groups = [part for group in grouped(records, _training) for part in _by_weights(group)]
-    settings = [_training(group[0]) for group in groups]
-    first = dict(_defaults(records[0]["benchmark"], method))
-    varied = {k for ours in settings for k, v in ours.items() if first.setdefault(k, v) != v}
-    odd = [_words({k: v for k, v in ours.items() if k in varied}) for ours in settings]
-    if len(set(odd)) < len(odd):  # then some rows have a setting that others lack
-        varied |= {key for key in first if not all(key in ours for ours in settings)}
-        odd = [_words({k: v for k, v in ours.items() if k in varied}) for ours in settings]
-    labels = [f"{method} ({words})" if words else method for words in odd]
+    groups = []
+    for group in grouped(records, _row_settings):
+        groups += _split_by_initial_weights(group)
+    settings = [_row_settings(group[0]) for group in groups]
+    descriptions = _distinguish(settings, _defaults(records[0]["benchmark"], method))
+    labels = [f"{method} ({text})" if text else method for text in descriptions]
     return [Row(label, method, group) for label, group in zip(labels, groups, strict=True)]
+
+
+def _default_protocol(benchmark: str) -> Record:
+    protocol: Record = {}
+    if benchmark in BENCHMARKS:
+        protocol |= asdict(BENCHMARKS[benchmark].protocol)
+        protocol |= BENCHMARKS[benchmark].extras
+    protocol["augment"] = benchmark in ("folder", "csv")
+    return protocol
+
+
+def _abbreviate(class_order: list[Any]) -> str:
+    text = " ".join(map(str, class_order[:5]))
+    if len(class_order) > 5:
+        digest = hashlib.sha256(repr(class_order).encode()).hexdigest()[:6]
+        text += f" … ({digest})"
+    return text
+
+
+def _title(record: Record, changed: Record) -> str:
+    "The benchmark, and all that sets the table of `record` apart from its others."
+    data = record["data"]
+    notes = [record["benchmark"], f"{record['tasks']} of {record['config']['tasks']} tasks"]
+    if isinstance(changed.get("class_order"), list):
+        changed = changed | {"class_order": _abbreviate(changed["class_order"])}
+    if changed:
+        notes.append(describe(changed))
+    if "subset" in data:
+        notes.append(f"a subset ({data['subset']})")
+    if record["benchmark"] in ("folder", "csv", "tensors"):
+        notes.append(f"data {data['sha256'][:8]}")
+    return ", ".join(notes)
 
 
 def _table(records: list[Record]) -> Table:
     first = records[0]
-    benchmark, config, data = first["benchmark"], first["config"], first["data"]
-    usual = asdict(BENCHMARKS[benchmark].protocol) if benchmark in BENCHMARKS else {}
-    usual |= BENCHMARKS[benchmark].extras if benchmark in BENCHMARKS else {}
-    usual["augment"] = benchmark in ("folder", "csv")
-    odd = {k: config[k] for k in _RULES[1:] if k in config and config[k] != usual.get(k)}
-    if isinstance(order := odd.get("class_order"), list):  # which may be long
-        digest = hashlib.sha256(repr(order).encode()).hexdigest()[:6]
-        odd["class_order"] = " ".join(map(str, order[:5])) + f" … ({digest})" * (len(order) > 5)
-    notes = [f"{first['tasks']} of {config['tasks']} tasks", _words(odd)]
-    notes += [f"a subset ({data['subset']})"] if "subset" in data else []
-    notes += [f"data {data['sha256'][:8]}"] if benchmark in ("folder", "csv", "tensors") else []
-    whole = first["tasks"] == config["tasks"] == usual.get("tasks") and "subset" not in data
+    config = first["config"]
+    defaults = _default_protocol(first["benchmark"])
+    changed = {
+        key: config[key]
+        for key in _TABLE_SETTINGS
+        if key != "tasks" and key in config and config[key] != defaults.get(key)
+    }
+    has_all_tasks = first["tasks"] == config["tasks"] == defaults.get("tasks")
+    has_published_protocol = has_all_tasks and "subset" not in first["data"] and not changed
     rows = [row for runs in grouped(records, lambda r: r["method"]) for row in _rows(runs)]
-    places = {method: index for index, method in enumerate(METHODS)}
-    rows.sort(key=lambda row: (places.get(row.method, len(places)), row.label))
-    return Table(", ".join([benchmark, *filter(None, notes)]), benchmark, rows, whole and not odd)
-
-
-MOST_RUNS = 100_000
+    order = {method: index for index, method in enumerate(METHODS)}
+    rows.sort(key=lambda row: (order.get(row.method, len(order)), row.label))
+    return Table(_title(first, changed), first["benchmark"], rows, has_published_protocol)
 
 
 class _Data(BaseModel, strict=True):
@@ -239,7 +345,10 @@ def _read(path: Path) -> Record | None:
 
 
 def summarise(folder: Path) -> list[Table]:
-    "The tables of the finished runs in or below `folder`."
+    """The tables of the finished runs in or below `folder`.
+
+    A `result.json` that is damaged, or is not ours, is left out with a warning that names it.
+    """
     if not folder.is_dir():
         raise FileNotFoundError(f"{folder} is not a folder")
     paths = sorted(islice(folder.rglob("result.json"), MOST_RUNS + 1))
@@ -247,9 +356,4 @@ def summarise(folder: Path) -> list[Table]:
         raise ValueError(f"{folder} holds over {MOST_RUNS:,} runs: report on a part of it")
     if not (records := [record for path in paths if (record := _read(path))]):
         raise FileNotFoundError(f"{folder} holds no finished run (no result.json of ours)")
-
-    def rules(record: Record) -> list[Any]:
-        settings = [record["config"].get(key) for key in _RULES]
-        return [record["benchmark"], record["data"], record["tasks"], *settings]
-
-    return [_table(group) for group in grouped(records, rules)]
+    return [_table(group) for group in grouped(records, _table_key)]

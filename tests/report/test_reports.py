@@ -10,7 +10,10 @@ import pytest
 from matplotlib.figure import Figure
 
 from ocar_repro._build.config import configure
-from ocar_repro._report import report, summary
+from ocar_repro._report import figures, report, summary
+from ocar_repro._report.ablation import ablations, draw_ablation
+from ocar_repro._report.formats import as_csv
+from ocar_repro._report.tables import ranking, sections
 from ocar_repro.cli import main
 
 
@@ -73,7 +76,7 @@ def test_rows_that_differ_have_different_labels(record, tmp_path):
     assert labels == ["er (passes=1)", "er (passes=3)", "er (passes=3, method_code=abc)"]
 
 
-def test_other_first_weights_on_one_seed_are_another_row(record, tmp_path):
+def test_other_initial_weights_on_one_seed_are_another_row(record, tmp_path):
     record(first_weights="a"), record(first_weights="b", seed=1)
     assert [row.label for row in summary.summarise(tmp_path)[0].rows] == ["er"]
     record(first_weights="b", acc=50)
@@ -85,14 +88,14 @@ def test_a_long_table_is_whole_and_its_best_rows_are_drawn(record, tmp_path):
     for index in range(50):
         record({"lr": index + 1}, acc=index)
     (table,) = summary.summarise(tmp_path)
-    rows = csv.DictReader(report.as_csv([table], "er (lr=1)").splitlines())
+    rows = csv.DictReader(as_csv([table], "er (lr=1)").splitlines())
     paired = {row["method"]: float(row["paired"]) for row in rows if row["metric"] == "Acc"}
     assert paired == {f"er (lr={index + 1})": index for index in range(50)}
-    report.draw_metrics(table, figure := Figure())
+    figures.draw_metrics(table, figure := Figure())
     drawn = [label.get_text() for label in figure.axes[0].get_yticklabels()]
     assert drawn == [f"er (lr={lr})" for lr in range(50, 10, -1)]
     assert "40 of 50 rows" in figure.get_suptitle()
-    report.draw_tasks(table, figure := Figure())
+    figures.draw_tasks(table, figure := Figure())
     assert len({(line.get_color(), line.get_marker()) for line in figure.axes[0].lines}) == 20
 
 
@@ -103,8 +106,8 @@ def test_the_longest_tables_are_drawn_and_no_earlier_figure_stays(record, tmp_pa
     (out / "table7-tasks.png").touch(), (out / "table of mine.png").touch()
     assert "1 longest of the 2 tables" in report.write_report(tmp_path, out)
     drawn = sorted(path.stem for path in out.glob("*.png"))
-    figures = ["table2-costs", "table2-metrics", "table2-tasks"]
-    assert drawn == ["ablation1-lr", "table of mine", *figures]
+    of_the_table = ["table2-costs", "table2-metrics", "table2-tasks"]
+    assert drawn == ["ablation1-lr", "table of mine", *of_the_table]
 
 
 @pytest.mark.skipif(not all(map(shutil.which, ["pdflatex", "pdftotext"])), reason="needs LaTeX")
@@ -132,14 +135,14 @@ def test_too_many_runs_are_refused(record, tmp_path, monkeypatch):
         summary.summarise(tmp_path)
 
 
-def test_a_report_shows_unequal_terms_and_what_each_row_cost(record, tmp_path):
+def test_a_report_shows_differing_settings_and_what_each_row_cost(record, tmp_path):
     record(train_seconds=100.0, kept_mb=10.0)
     own = {"method": "mine.py:greedy", "method_code": "0", "passes": 9}
     record(own, method=own["method"], train_seconds=300.0, kept_mb=70.0)
     record({"method": "scr", "replay_size": 118}, method="scr")
     report.write_report(tmp_path / "runs", out := tmp_path / "out")
     lines = (out / "report.md").read_text(encoding="utf-8").split("\n\n")
-    means, ranking = (
+    means, ranked = (
         [[cell.strip() for cell in line.split("|")[1:-1]] for line in table.splitlines()]
         for table in lines
         if table.startswith("| Method") and "passes |" in table.splitlines()[0]
@@ -148,18 +151,18 @@ def test_a_report_shows_unequal_terms_and_what_each_row_cost(record, tmp_path):
     rows = {row[0]: row[-4:] for row in means}
     assert rows["er"] == ["100.0", "10.0", "10", "3"]
     assert rows["mine.py:greedy (passes=9)"] == ["300.0", "70.0", "10", "9"]
-    assert [row[-2:] for row in ranking if row[:2] == ["scr", "published"]] == [["118", "3"]]
+    assert [row[-2:] for row in ranked if row[:2] == ["scr", "published"]] == [["118", "3"]]
     assert "passes=9" in (out / "report.csv").read_text(encoding="utf-8")
-    report.draw_costs(summary.summarise(tmp_path / "runs")[0], figure := Figure())
+    figures.draw_costs(summary.summarise(tmp_path / "runs")[0], figure := Figure())
     assert figure.axes[1].lines[-1].get_xdata()[0] == 70 and (out / "table1-costs.png").exists()
 
 
 def test_every_method_can_be_told_apart_and_no_panel_of_costs_is_empty(request):
     (table,) = summary.summarise(request.config.rootpath / "results/runs/cifar100")
-    report.draw_costs(table, figure := Figure())
+    figures.draw_costs(table, figure := Figure())
     for ax in figure.axes:
         styles = {(line.get_color(), line.get_marker()) for line in ax.lines}
-        assert len(styles) == min(len(table.rows), report._MOST_CURVES)
+        assert len(styles) == min(len(table.rows), figures._MOST_CURVES)
         assert any(line.get_xdata()[0] > 0 for line in ax.lines)
 
 
@@ -168,4 +171,39 @@ def test_the_later_papers_protocol_has_their_published_row(record, tmp_path):
     record(rules, benchmark="cifar100-wide", tasks=10)
     (table,) = summary.summarise(tmp_path)
     assert table.title == "cifar100-wide, 10 of 10 tasks"
-    assert report.in_context(table)[0][1][1][:4] == ["mose", "published", "15", "47.0 ± 0.6"]
+    assert ranking(table)[0][1][1][:4] == ["mose", "published", "15", "47.0 ± 0.6"]
+
+
+def test_a_row_holds_all_schedules_and_a_table_one_buffer_size(record, tmp_path):
+    record({"lr": 0.2}, eval="every")
+    record({"lr": 0.2}, eval="sparse", seed=1)
+    record({"lr": 0.01})
+    record({"memory_size": 5})
+    usual, small = summary.summarise(tmp_path)
+    assert [row.label for row in usual.rows] == ["er (lr=0.01)", "er (lr=0.2)"]
+    seeds = {column: sorted(usual.rows[1].by_seed(column).index) for column in summary.COLUMNS}
+    assert (seeds["Acc"], seeds["WC-Acc"], seeds["WC-Acc ≤, sparse"]) == ([0, 1], [0], [1])
+    assert small.title == f"{usual.title}, memory_size=5"
+
+
+def test_paired_differences_take_only_the_shared_seeds(record, tmp_path):
+    for seed, aaa in enumerate([30, 40, 90]):
+        record(seed=seed, aaa=aaa)
+    for seed, aaa in enumerate([31, 43]):
+        record({"method": "mine"}, method="mine", seed=seed, aaa=aaa)
+    _, paired = sections(summary.summarise(tmp_path)[0])
+    cells = dict(zip(*paired.lines, strict=True))
+    assert (cells["Seeds"], cells["AAA"]) == ("2", "+2.0 ± 1.4")
+
+
+def test_an_ablation_of_the_buffer_size_is_one_line_across_tables(record, tmp_path):
+    for size, acc in [(100, 30), (4, 10), (20, 20)]:
+        record({"memory_size": size}, acc=acc)
+    tables = summary.summarise(tmp_path)
+    (found,) = ablations(tables)
+    assert len(tables) == 3
+    assert found.setting == "memory_size" and len(found.lines["er"]) == 3
+    draw_ablation(found, figure := Figure())
+    ax = figure.axes[0]
+    assert ax.lines[0].get_xydata().tolist() == [[4, 10], [20, 20], [100, 30]]
+    assert ax.get_xscale() == "log"
