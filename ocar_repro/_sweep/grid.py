@@ -1,43 +1,70 @@
-"""A grid of runs."""
+"""The grid of a sweep: methods, settings and seeds as a list of `ocar run` commands.
+
+A sweep keeps no state of its own. Each run has the folder `<method>/seed<N>` and knows how to
+resume, so running a sweep again is running the same commands again. Everything is checked first,
+and the data is loaded once. So a mistake costs seconds and not a place in a queue, and a download
+happens where there is a network.
+"""
 
 import json
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+from ocar_repro._benchmarks.datasets import Dataset
 from ocar_repro._build.config import TASK_KNOWLEDGE, configure, known_settings
 from ocar_repro._build.extras import OF_THE_OPTIMISER
 from ocar_repro._build.named_network import find_network
 from ocar_repro._build.own_method import Method, find_method
 from ocar_repro._build.presets import BENCHMARKS
-from ocar_repro._build.settings import choose, keywords, pairs
+from ocar_repro._build.settings import Settings, choose, keywords, pairs
 from ocar_repro._run.records import RunFolder, as_it_began
 from ocar_repro._run.runner import answers, load_data
 from ocar_repro._run.stream import settle
 from ocar_repro._run.tensorboard import require_tensorboard
 
-MOST_SEEDS, _MOST_VARIANTS = 10_000, 1000
+MOST_SEEDS = 10_000
+_MOST_VARIANTS = 1000
+
+Methods = dict[str, Method]  # by the name that `--method` takes
 
 
 @dataclass(frozen=True)
 class Job:
+    "One run of a sweep: the arguments of `ocar` that make it, and the result that they ask for."
+
     name: str
-    folder: Path
-    arguments: list[str]  # of `ocar`
-    is_finished: bool
+    arguments: list[str]
+    run_folder: RunFolder
+    tasks: int
+    linear_probe: bool
+
+    @property
+    def folder(self) -> Path:
+        "The run's `--out`."
+        return self.run_folder.path
+
+    @property
+    def is_finished(self) -> bool:
+        "Whether the run's folder now holds that result."
+        try:
+            return bool(answers(self.run_folder, self.tasks, self.linear_probe))
+        except (OSError, ValueError):  # that run will fail alone, and say why
+            return False
 
     def file_in(self, logs: Path, suffix: str) -> Path:
+        "The path of this job's file with `suffix` in the folder `logs`."
         return logs / f"{self.folder.parent.name}-{self.folder.name}.{suffix}"
 
 
-def in_fleets(jobs: Sequence[Job], size: int, places: int = 1) -> list[list[Job]]:
-    "Groups of at most `size` jobs, and small enough that each of `places` gets one."
-    count = max(min(places, len(jobs)), math.ceil(len(jobs) / size))
+def in_fleets(jobs: Sequence[Job], size: int, slots: int = 1) -> list[list[Job]]:
+    "Groups of at most `size` jobs that share a process, and enough groups to fill `slots`."
+    count = max(min(slots, len(jobs)), math.ceil(len(jobs) / size))
     return [list(jobs[len(jobs) * n // count : len(jobs) * (n + 1) // count]) for n in range(count)]
 
 
@@ -49,116 +76,177 @@ def command_of(fleet: Sequence[Job]) -> list[str]:
 
 
 def parse_seeds(text: str) -> list[int]:
-    "The seeds in a list such as `0-4,100`."
+    "The seeds in a list such as `0-4,100`, each once."
+    malformed = f"bad seeds {text!r}: write them as in 0-4 or 0,1,7"
     seeds: list[int] = []
-    for part in re.split(r"[,\s]+", text.strip(", ")):
-        ends = re.fullmatch(r"(\d{1,38})(?:-(\d{1,38}))?", part)
-        if not ends or (span := int(ends[2] or ends[1]) - int(ends[1])) < 0:
-            raise ValueError(f"bad seeds {text!r}: write them as in 0-4 or 0,1,7")
-        if len(seeds) + span >= MOST_SEEDS:
+    for item in re.split(r"[,\s]+", text.strip(", ")):
+        ends = re.fullmatch(r"(\d{1,38})(?:-(\d{1,38}))?", item)
+        if not ends:
+            raise ValueError(malformed)
+        first = int(ends[1])
+        last = int(ends[2] or first)
+        if last < first:
+            raise ValueError(malformed)
+        if len(seeds) + last - first >= MOST_SEEDS:
             raise ValueError(f"bad seeds {text!r}: a sweep takes at most {MOST_SEEDS:,}")
-        seeds += range(int(ends[1]), int(ends[2] or ends[1]) + 1)
+        seeds += range(first, last + 1)
     return list(dict.fromkeys(seeds))
 
 
-def _share_out(benchmark: str, methods: dict[str, Method], settings: Any) -> dict[str, list[str]]:
-    "`key=value` goes to each method that has the key, and `method:key=value` to that one."
-    known = {typed: known_settings(benchmark, method) for typed, method in methods.items()}
-    shares: dict[str, list[tuple[str, str, str]]] = {typed: [] for typed in methods}
+def _folder_name(method: Method) -> str:
+    return re.sub(r"[^\w.-]", ".", method.name)
+
+
+def _find_methods(names: Sequence[str]) -> Methods:
+    distinct = dict.fromkeys(name if ":" in name else find_method(name).name for name in names)
+    methods = {name: find_method(name) for name in distinct}
+    if len({_folder_name(method).lower() for method in methods.values()}) < len(methods):
+        raise ValueError("two of these methods have the same name: rename a file or a function")
+    return methods
+
+
+def _settings_by_method(
+    benchmark: str, methods: Methods, settings: Settings
+) -> dict[str, list[str]]:
+    "`key=value` goes to each method that has the key. `method:key=value` goes to one, and wins."
+    known = {name: known_settings(benchmark, method) for name, method in methods.items()}
+    given: dict[str, list[tuple[str, str, str]]] = {name: [] for name in methods}
     for text, value in pairs(settings):
-        owner, _, key = text.rpartition(":")
-        owners = [choose("method in this sweep", owner, methods)] if owner else list(methods)
-        choose("setting", key, {name: None for typed in owners for name in known[typed]})
-        for typed in owners:
+        prefix, _, key = text.rpartition(":")
+        names = [choose("method in this sweep", prefix, methods)] if prefix else list(methods)
+        # At least one of them must have the key.
+        choose("setting", key, {setting: None for name in names for setting in known[name]})
+        for name in names:
             with suppress(ValueError):
-                shares[typed].append((owner, choose("setting", key, known[typed]), value))
+                given[name].append((prefix, choose("setting", key, known[name]), value))
 
-    def winning(share: list[tuple[str, str, str]]) -> list[str]:
-        own = {key for owner, key, _ in share if owner}
-        return [f"{key}={value}" for owner, key, value in share if owner or key not in own]
+    def resolved(entries: list[tuple[str, str, str]]) -> list[str]:
+        specific = {key for prefix, key, _ in entries if prefix}
+        return [f"{key}={value}" for prefix, key, value in entries if prefix or key not in specific]
 
-    return {typed: winning(share) for typed, share in shares.items()}
+    return {name: resolved(entries) for name, entries in given.items()}
+
+
+class _Variant(NamedTuple):
+    "A method with one combination of the varied values, which `suffix` spells in folder names."
+
+    method: str
+    suffix: str
+    settings: list[str]
+
+
+def _axes(varied: Settings) -> list[list[str]]:
+    "For each `key=a,b` of `--vary`, the settings `key=a` and `key=b`."
+    axes = []
+    for key, text in pairs(varied):
+        values = dict.fromkeys(value.strip() for value in text.split(",") if value.strip())
+        if not values:
+            raise ValueError(f"--vary {key} lists no values: write them as in {key}=1,2")
+        axes.append([f"{key}={value}" for value in values])
+    if math.prod(map(len, axes)) > _MOST_VARIANTS:
+        raise ValueError(f"--vary gives over {_MOST_VARIANTS:,} combinations")
+    return axes
 
 
 def _variants(
-    benchmark: str, methods: dict[str, Method], fixed: Any, varied: Any
-) -> list[tuple[str, str, list[str]]]:
-    "Each method with each combination of the `varied` values: its name, a suffix, its settings."
-    shares, axes, variants = _share_out(benchmark, methods, fixed), [], []
-    for key, values in pairs(varied):
-        if not (listed := dict.fromkeys(filter(None, map(str.strip, values.split(","))))):
-            raise ValueError(f"--vary {key} lists no values: write them as in {key}=1,2")
-        axes.append([f"{key}={value}" for value in listed])
-    if math.prod(map(len, axes)) > _MOST_VARIANTS:
-        raise ValueError(f"--vary gives over {_MOST_VARIANTS:,} combinations")
-    for combination in product(*axes):
-        for typed, words in _share_out(benchmark, methods, combination).items():
-            suffix = "".join("-" + re.sub(r"[^\w.=-]", "_", word) for word in words)
-            if (variant := (typed, suffix, shares[typed] + words)) not in variants:
-                variants.append(variant)  # a method without these settings runs once
-    if len({(typed, suffix.lower()) for typed, suffix, _ in variants}) < len(variants):
+    benchmark: str, methods: Methods, fixed: Settings, varied: Settings
+) -> list[_Variant]:
+    fixed_by_method = _settings_by_method(benchmark, methods, fixed)
+    variants: list[_Variant] = []
+    for combination in product(*_axes(varied)):
+        for name, settings in _settings_by_method(benchmark, methods, combination).items():
+            suffix = "".join("-" + re.sub(r"[^\w.=-]", "_", setting) for setting in settings)
+            variant = _Variant(name, suffix, fixed_by_method[name] + settings)
+            if variant not in variants:  # a method without these settings runs once
+                variants.append(variant)
+    if len({(variant.method, variant.suffix.lower()) for variant in variants}) < len(variants):
         raise ValueError("two values of --vary would share a folder: sweep them apart")
     return variants
 
 
-def _tuned(benchmark: str, methods: dict[str, Method], studies: Sequence[Path]) -> dict[str, Any]:
+def _tuned(benchmark: str, methods: Methods, studies: Sequence[Path]) -> dict[str, dict[str, Any]]:
     "For each method that has a study, the hyperparameters and the optimiser of its best trial."
-    from ocar_repro._sweep.tuning import found_by
+    from ocar_repro._sweep.tuning import read_study
 
-    tuned, by_name = {}, {method.name: typed for typed, method in methods.items()}
+    names = {method.name: name for name, method in methods.items()}
+    tuned = {}
     for folder in studies:
-        fixed, best = found_by(folder)
+        fixed, best = read_study(folder)
         if fixed["benchmark"] != benchmark:
             raise ValueError(f"{folder} was tuned on {fixed['benchmark']}, not on {benchmark}")
-        if (typed := by_name.get(fixed["method"])) is None:
+        name = names.get(fixed["method"])
+        if name is None:
             raise ValueError(f"{folder} tuned {fixed['method']}, which --methods does not name")
-        if typed in tuned:
+        if name in tuned:
             raise ValueError(f"two studies tuned {fixed['method']}: give one")
-        own = keywords(methods[typed].build, after=1).keys() - TASK_KNOWLEDGE | OF_THE_OPTIMISER
-        tuned[typed] = {k: v for k, v in fixed.items() if k in own and v is not None} | best
+        hyperparameters = keywords(methods[name].build, after=1).keys() - TASK_KNOWLEDGE
+        taken = hyperparameters | OF_THE_OPTIMISER
+        tuned[name] = {k: v for k, v in fixed.items() if k in taken and v is not None} | best
     return tuned
 
 
+def _with_tuned(variant: _Variant, tuned: Mapping[str, Any]) -> _Variant:
+    "`variant`, with the tuned value of each setting that the user did not give."
+    given = {setting.partition("=")[0] for setting in variant.settings}
+    added = [f"{key}={value}" for key, value in tuned.items() if key not in given]
+    return variant._replace(settings=variant.settings + added)
+
+
+def _flags(options: Mapping[str, Any]) -> list[str]:
+    flags = []
+    for option, value in options.items():
+        flag = "--" + option.replace("_", "-")
+        if value is True:
+            flags.append(flag)
+        elif value not in (None, False):
+            flags.append(f"{flag}={value}")
+    return flags
+
+
 def plan(
-    *, benchmark: str, methods: Sequence[str], seeds: Sequence[int], out: Path, **run: Any
+    *,
+    benchmark: str,
+    methods: Sequence[str],
+    seeds: Sequence[int],
+    out: Path,
+    vary: Settings = None,
+    tuned: Sequence[Path] | None = None,
+    **options: Any,
 ) -> list[Job]:
-    "The grid, a seed at a time. `run` holds further options of `ocar run`."
-    benchmark, settings = choose("benchmark", benchmark, BENCHMARKS), run.pop("set", None)
-    found = {m if ":" in m else find_method(m).name: None for m in methods}
-    chosen = {typed: find_method(typed) for typed in found}
-    names = {typed: re.sub(r"[^\w.-]", ".", method.name) for typed, method in chosen.items()}
-    if len({name.lower() for name in names.values()}) < len(names):
-        raise ValueError("two of these methods have the same name: rename a file or a function")
-    variants = _variants(benchmark, chosen, settings, run.pop("vary", None))
-    tuned = _tuned(benchmark, chosen, run.pop("tuned", None) or ())
-    for typed, _, words in variants:
-        given = {word.partition("=")[0] for word in words}  # what the user sets comes first
-        words += [f"{k}={v}" for k, v in tuned.get(typed, {}).items() if k not in given]
-    network, datasets, jobs = run.get("network") and find_network(run["network"]), {}, []
+    "The jobs of a sweep, a seed at a time. `options` are further options of `ocar run`."
+    benchmark = choose("benchmark", benchmark, BENCHMARKS)
+    found = _find_methods(methods)
+    variants = _variants(benchmark, found, options.pop("set", None), vary)
+    best = _tuned(benchmark, found, tuned or ())
+    variants = [_with_tuned(variant, best.get(variant.method, {})) for variant in variants]
+    network = find_network(options["network"]) if options.get("network") else None
     if network:
         network.build(2)  # any weights are downloaded here, once
-    if run.get("tensorboard"):
+    if options.get("tensorboard"):
         require_tensorboard(out)
-    flags = [
-        f"--{option.replace('_', '-')}" + ("" if value is True else f"={value}")
-        for option, value in run.items()
-        if value not in (None, False)
-    ]
-    for seed in seeds:
-        for typed, suffix, words in variants:
-            config = configure(benchmark, typed, seed, run.get("eval", "sparse"), words, network)
-            name = names[typed] + suffix
-            if (key := repr(config.options)) not in datasets:
-                datasets[key] = (data := load_data(config, run.get("data"))), data.describe()
-            dataset, described = datasets[key]
-            config, stream = settle(config, dataset, run.get("stop_after_task"))
-            folder, finished = out.expanduser().resolve() / name / f"seed{seed}", None
-            with suppress(OSError, ValueError):  # that run will fail alone, and say why
-                flat = as_it_began(config, folder).flat()
-                stored = RunFolder(folder, {"config": flat, "data": described})
-                finished = answers(stored, len(stream), not run.get("no_probe"))
-            arguments = ["run", f"--benchmark={benchmark}", f"--method={typed}", f"--seed={seed}"]
-            arguments += [f"--out={folder}", *flags, *(f"--set={s}" for s in words)]
-            title = f"{config.method.name}{suffix} seed {seed}"
-            jobs.append(Job(title, folder, arguments, bool(finished)))
+    root = out.expanduser().resolve()
+    schedule = options.get("eval", "sparse")
+    datasets: dict[str, tuple[Dataset, dict[str, Any]]] = {}  # each with its description
+    jobs = []
+    for seed, (method, suffix, settings) in product(seeds, variants):
+        config = configure(benchmark, method, seed, schedule, settings, network)
+        key = repr(config.options)
+        if key not in datasets:
+            dataset = load_data(config, options.get("data"))
+            datasets[key] = dataset, dataset.describe()
+        dataset, description = datasets[key]
+        config, tasks = settle(config, dataset, options.get("stop_after_task"))
+        folder = root / (_folder_name(found[method]) + suffix) / f"seed{seed}"
+        identity = {"config": as_it_began(config, folder).flat(), "data": description}
+        arguments = ["run", f"--benchmark={benchmark}", f"--method={method}", f"--seed={seed}"]
+        arguments += [f"--out={folder}", *_flags(options)]
+        arguments += [f"--set={setting}" for setting in settings]
+        job = Job(
+            name=f"{config.method.name}{suffix} seed {seed}",
+            arguments=arguments,
+            run_folder=RunFolder(folder, identity),
+            tasks=len(tasks),
+            linear_probe=not options.get("no_probe"),
+        )
+        jobs.append(job)
     return jobs

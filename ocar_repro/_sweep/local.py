@@ -1,4 +1,9 @@
-"""Sweeping on one machine."""
+"""A sweep on one machine: a queue of jobs, and a process for each core or GPU.
+
+These networks are too small to keep several threads busy, so the fastest use of a machine is one
+single-threaded run for each core, or one fleet of runs for each GPU. Each is a process of its own,
+so a crash takes no other with it. On Ctrl-C or SIGTERM all are asked to save, and we wait for them.
+"""
 
 import os
 import subprocess
@@ -15,74 +20,94 @@ from ocar_repro._signals import deferred_signals
 from ocar_repro._sweep.grid import Job, command_of, in_fleets
 
 
+def _cores() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
 def local_slots(jobs: int | None, device: str | None, threads: int | None) -> list[list[str]]:
-    "The options of each process that runs at once."
-    place, threads = choose_device(device), threads or 1
-    if place.type == "cpu":
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-        devices = ["cpu"] * max(1, (cores or 1) // threads)
+    "The slots of the pool: `--device` and `--threads` for each process that runs at once."
+    chosen = choose_device(device)
+    threads = threads or 1
+    if chosen.type == "cpu":
+        devices = ["cpu"] * max(1, _cores() // threads)
     else:
-        devices = list(map(str, devices_like(place)))
+        devices = list(map(str, devices_like(chosen)))
     slots = range(jobs or len(devices))
     return [[f"--device={devices[n % len(devices)]}", f"--threads={threads}"] for n in slots]
 
 
-def last_words(log: Path, job: Job) -> str:
-    "Why `job` failed, from the log that it may share with the rest of its fleet."
+def error_message(log: Path, job: Job) -> str:
+    "The error message of `job`, from the log that it may share with the rest of its fleet."
     lines = log.read_text("utf-8", "replace").strip().splitlines() if log.exists() else []
+    if not lines:
+        return "it stopped without a message"
     prefix = f"ocar: {job.folder}: "
     if own := [line for line in lines if line.startswith(prefix)]:
         return own[-1].removeprefix(prefix)
-    ours = [line for line in lines[-5:] if line.startswith("ocar: ")]
-    return (ours or lines or ["it stopped without a message"])[-1].removeprefix("ocar: ")
+    messages = [line for line in lines[-5:] if line.startswith("ocar: ")]
+    return (messages or lines)[-1].removeprefix("ocar: ")
 
 
-def _failures(fleet: Sequence[Job], log: Path, status: int) -> dict[str, str]:
-    text = log.read_text("utf-8", "replace")
-    failed = [
-        job for job in fleet if status and f"Record: {job.folder / 'result.json'}" not in text
-    ]
-    killed = f"killed by signal {-status}" if status < 0 else ""
-    return {job.name: f"{killed or last_words(log, job)} (see {log})" for job in failed}
+class _Worker:
+    "A process that runs a fleet of jobs, and writes to the log of the first."
 
+    def __init__(self, fleet: list[Job], options: list[str], logs: Path) -> None:
+        self.fleet = fleet
+        self.log = fleet[0].file_in(logs, "log")
+        command = [sys.executable, "-P", "-m", "ocar_repro", *command_of(fleet), *options]
+        with self.log.open("wb") as file:
+            self.process = subprocess.Popen(command, stdout=file, stderr=file)
 
-def _start(arguments: list[str], log: Path) -> subprocess.Popen[bytes]:
-    with log.open("wb") as file:
-        command = [sys.executable, "-P", "-m", "ocar_repro", *arguments]
-        return subprocess.Popen(command, stdout=file, stderr=file)
+    def failures(self) -> dict[str, str]:
+        "Why each job failed. The exit status says whether any did, and the runs' folders which."
+        status = self.process.returncode
+        if status == 0:
+            return {}
+        failures = {}
+        for job in self.fleet:
+            if not job.is_finished:
+                why = f"killed by signal {-status}" if status < 0 else error_message(self.log, job)
+                failures[job.name] = f"{why} (see {self.log})"
+        return failures
+
+    def to_retry(self, failures: dict[str, str]) -> list[Job]:
+        "The jobs that a broken device stopped. Run alone, only the one that broke it will fail."
+        if len(self.fleet) == 1:
+            return []
+        return [job for job in self.fleet if DeviceFailure.SIGN in failures.get(job.name, "")]
 
 
 def run_locally(
     jobs: Sequence[Job], slots: Sequence[list[str]], logs: Path, fleet_size: int = 1
 ) -> dict[str, str]:
-    "Run `jobs`, a fleet in each slot at a time. Returns why each one that failed did."
-    waiting, failures = in_fleets(jobs, fleet_size, len(slots)), dict[str, str]()
-    running: dict[int, tuple[list[Job], Path, subprocess.Popen[bytes]]] = {}
+    "Run `jobs`, a fleet in each slot at a time. Returns the reason for each failure, by job name."
+    waiting = in_fleets(jobs, fleet_size, len(slots))
+    running: dict[int, _Worker] = {}
+    failures: dict[str, str] = {}
     logs.mkdir(parents=True, exist_ok=True)
     with deferred_signals() as signals, tqdm(total=len(jobs), unit="run", disable=None) as bar:
         try:
             while (waiting or running) and not signals:
                 for slot, options in enumerate(slots):
-                    if slot not in running and waiting:
-                        fleet = waiting.pop(0)
-                        log = fleet[0].file_in(logs, "log")
-                        running[slot] = fleet, log, _start([*command_of(fleet), *options], log)
+                    if waiting and slot not in running:
+                        running[slot] = _Worker(waiting.pop(0), options, logs)
                 time.sleep(0.1)
-                for slot, (fleet, log, process) in list(running.items()):
-                    if (status := process.poll()) is not None:
-                        del running[slot]
-                        failed = _failures(fleet, log, status)
-                        # Any of a fleet may have broken the device. Alone, only that one fails.
-                        again = [j for j in fleet if DeviceFailure.SIGN in failed.get(j.name, "")]
-                        again = again if len(fleet) > 1 else []
-                        waiting += [[job] for job in again]
-                        for job in again:
-                            del failed[job.name]
-                        failures |= failed
-                        bar.update(len(fleet) - len(again))
+                for slot, worker in list(running.items()):
+                    if worker.process.poll() is None:
+                        continue
+                    del running[slot]
+                    failed = worker.failures()
+                    retried = worker.to_retry(failed)
+                    for job in retried:
+                        del failed[job.name]
+                        waiting.append([job])
+                    failures |= failed
+                    bar.update(len(worker.fleet) - len(retried))
         finally:
-            for _, _, process in running.values():
-                process.terminate()
-            for _, _, process in running.values():
-                process.wait()
+            for worker in running.values():
+                worker.process.terminate()
+            for worker in running.values():
+                worker.process.wait()
     return failures

@@ -1,4 +1,9 @@
-"""Tuning."""
+"""Hyperparameter search, which never scores test data.
+
+As in the paper, a trial trains on the first four tasks and is scored on their validation data.
+Optuna proposes the values, starting from the defaults. With a fleet, trials go in rounds, and each
+round learns from those before it. A trial keeps a checkpoint until its score is in the study.
+"""
 
 import math
 import os
@@ -30,28 +35,52 @@ from ocar_repro._run.sizes import on_device
 from ocar_repro._run.stream import settle
 from ocar_repro._signals import deferred_signals
 
-Space = dict[str, Any]
+Space = dict[str, Any]  # an Optuna distribution for each hyperparameter
 _STUDY_FORMAT = 1
+_JOURNAL = "study.log"
 
 
-def search_space(config: Config, ranges: Sequence[str] | None = None) -> Space:
-    "The `key=low:high` of `ranges` if there are any, and otherwise a range around each default."
-    known, space = known_settings(config.benchmark, config.method), Space()
+def _given_ranges(config: Config, ranges: Sequence[str]) -> Space:
+    known = known_settings(config.benchmark, config.method)
+    space: Space = {}
     for key, text in pairs(ranges):
         key = choose(f"hyperparameter of {config.method.name}", key, config.hyperparameters)
         ends = [checked(key, end, known[key].annotation) for end in text.split(":")]
         if len(ends) != 2 or isinstance(ends[0], str) or not ends[0] < ends[1]:
             raise ValueError(f"a range is written {key}=low:high, not {text!r}")
-        whole = all(isinstance(end, int) for end in ends)
-        kind = IntDistribution if whole else FloatDistribution
-        space[key] = kind(ends[0], ends[1], log=0 < 10 * ends[0] <= ends[1])
-    for key, value in {} if ranges else config.hyperparameters.items():
+        low, high = ends
+        log = 0 < 10 * low <= high
+        if isinstance(low, int) and isinstance(high, int):
+            space[key] = IntDistribution(low, high, log=log)
+        else:
+            space[key] = FloatDistribution(low, high, log=log)
+    return space
+
+
+def _default_ranges(config: Config) -> Space:
+    known = known_settings(config.benchmark, config.method)
+    space: Space = {}
+    for key, value in config.hyperparameters.items():
         if type(value) is not float or value <= 0 or key in config.given | TASK_KNOWLEDGE:
             continue
-        factor, annotation = 100 if key == "lr" else 10, known[key].annotation
+        annotation = known[key].annotation
+        if annotation == Share:
+            space[key] = FloatDistribution(0, 1)
+            continue
+        factor = 100 if key == "lr" else 10
         high = min(value * factor, 1 if annotation == Rate else math.inf)
-        around = FloatDistribution(value / factor, high, log=True)
-        space[key] = FloatDistribution(0, 1) if annotation == Share else around
+        space[key] = FloatDistribution(value / factor, high, log=True)
+    return space
+
+
+def search_space(config: Config, ranges: Sequence[str] | None = None) -> Space:
+    """The search space: each `key=low:high` of `ranges`, or else a range around each default.
+
+    By default every positive real hyperparameter is searched, unless it is set or is knowledge
+    about tasks. A weight between 0 and 1 ranges over that interval. The learning rate ranges a
+    hundredfold either way, and the others tenfold, within their valid values.
+    """
+    space = _given_ranges(config, ranges) if ranges else _default_ranges(config)
     if not space:
         raise ValueError(f"{config.method.name} has nothing to search: add --search key=low:high")
     return space
@@ -84,18 +113,17 @@ def _scores(trials: Sequence[tuple[torch.device, Steps]]) -> list[float]:
 
 
 def validation_score(experiment: Experiment, metric: str) -> float:
-    "Train to the end, and return the final validation accuracy (`acc`) or `aaa`; 0 on divergence."
+    "Validation score after training to the end: the final `acc`, or `aaa`; 0 on divergence."
     return _scores([(experiment.device, _trial(experiment, metric))])[0]
 
 
 def _open_study(folder: Path, identity: dict[str, Any], given: list[str]) -> optuna.Study:
     optuna.logging.set_verbosity(optuna.logging.WARNING)
-    journal = folder / "study.log"
+    journal = folder / _JOURNAL
     if journal.exists():  # a full disk leaves half a line
         os.truncate(journal, journal.read_bytes().rfind(b"\n") + 1)
-    journal.with_name("study.log.lock").unlink(
-        missing_ok=True
-    )  # a killed search's: we hold `folder`
+    # The caller holds `folder`, so any lock is that of a search that was killed.
+    (folder / f"{_JOURNAL}.lock").unlink(missing_ok=True)
     lock = JournalFileOpenLock(str(journal))  # the default is a link, which Windows refuses
     storage = JournalStorage(JournalFileBackend(str(journal), lock))
     study = optuna.create_study(
@@ -125,48 +153,63 @@ def tune(
     graphs: bool = False,
     tell: Callable[[str], object] = print,
 ) -> tuple[float, dict[str, Any]]:
-    "Bring the study in `out` up to `trials` trials. Returns the best score and its values."
+    """Search `space` until the study in `out` has `trials` trials.
+
+    A trial trains on `tasks` tasks, and `fleet` trials share each device. `tell` is given a line
+    for each. Returns the best score and its values.
+    """
     with suppress(OSError, ValueError):  # a new study has no earlier defaults to keep
-        stored, _ = found_by(out)
+        stored, _ = read_study(out)
         config = config.continuing(stored, stored.get("given", ()))
-    tasks = tasks or min(4, settle(config, dataset, None)[0].protocol.tasks)
-    fixed = {k: v for k, v in settle(config, dataset, tasks)[0].flat().items() if k not in space}
-    identity = fixed | {"format": _STUDY_FORMAT, "data": dataset.describe(), "metric": metric}
+    if not tasks:
+        whole, _ = settle(config, dataset, None)
+        tasks = min(4, whole.protocol.tasks)
+    settled, _ = settle(config, dataset, tasks)
+    identity = {key: value for key, value in settled.flat().items() if key not in space}
+    identity |= {"format": _STUDY_FORMAT, "data": dataset.describe(), "metric": metric}
     identity |= {"--stop-after-task": tasks, "search space": repr(space)}
     devices = devices_like(device) if fleet > 1 else [device]
-    datasets, at_once = {d: on_device(dataset, d) for d in devices}, fleet * len(devices)
+    datasets = {place: on_device(dataset, place) for place in devices}
+    round_size = fleet * len(devices)
+
+    def trial_folder(number: int) -> Path:
+        return out / f"trial{number + 1}"
 
     def steps(number: int, values: dict[str, Any], place: torch.device) -> Steps:
         trial = replace(config, hyperparameters=config.hyperparameters | values)
         trial = replace(trial, given=config.given | values.keys())
         experiment = Experiment(trial, datasets[place], place, tasks, tested=False, graphs=graphs)
         own = {"config": experiment.config.flat(), "data": identity["data"]}
-        return (yield from _trial(experiment, metric, RunFolder(out / f"trial{number + 1}", own)))
+        return (yield from _trial(experiment, metric, RunFolder(trial_folder(number), own)))
 
     with RunFolder(out, {}).claimed():
         study = _open_study(out, identity, sorted(config.given))
         while len(done := study.get_trials(states=[TrialState.COMPLETE])) < trials:
             # A trial depends on its number and the earlier rounds, however the search was stopped.
-            earlier = done[: len(done) // at_once * at_once]
-            numbers = range(len(done), min(trials, len(earlier) + at_once))
-            proposed = {n: _propose(config, space, earlier, n) for n in numbers}
-            places = zip(proposed.items(), cycle(devices), strict=False)
-            scores = _scores([(place, steps(*trial, place)) for trial, place in places])
-            for (number, values), score in zip(proposed.items(), scores, strict=True):
+            earlier = done[: len(done) // round_size * round_size]
+            numbers = range(len(done), min(trials, len(earlier) + round_size))
+            proposed = {number: _propose(config, space, earlier, number) for number in numbers}
+            runs = [
+                (place, steps(number, proposed[number], place))
+                for number, place in zip(numbers, cycle(devices))
+            ]
+            for number, score in zip(numbers, _scores(runs), strict=True):
+                values = proposed[number]
                 trial = optuna.create_trial(params=values, distributions=space, value=score)
                 study.add_trial(trial)
-                shutil.rmtree(out / f"trial{number + 1}", ignore_errors=True)
+                shutil.rmtree(trial_folder(number), ignore_errors=True)
                 tell(f"trial {number + 1}: {score:.1f} with {as_words(values)}")
     if study.best_value == 0:
         raise FloatingPointError("every trial diverged: try --search lr=low:high with lower rates")
     return study.best_value, study.best_params
 
 
-def found_by(folder: Path) -> tuple[dict[str, Any], dict[str, Any]]:
-    "What the study in `folder` kept fixed, and its best values."
+def read_study(folder: Path) -> tuple[dict[str, Any], dict[str, Any]]:
+    "The settings that the study in `folder` kept fixed, and the values of its best trial."
     optuna.logging.set_verbosity(optuna.logging.WARNING)
-    if not (journal := folder.expanduser() / "study.log").is_file():
-        raise FileNotFoundError(f"{folder} holds no study.log: give the --out of ocar tune")
+    journal = folder.expanduser() / _JOURNAL
+    if not journal.is_file():
+        raise FileNotFoundError(f"{folder} holds no {_JOURNAL}: give the --out of ocar tune")
     try:
         storage = JournalStorage(JournalFileBackend(str(journal)))
         study = optuna.load_study(study_name="ocar", storage=storage)
@@ -184,14 +227,16 @@ def _propose(
     sampler = optuna.samplers.TPESampler(seed=(config.seed + number) % 2**32)
     scratch = optuna.create_study(direction="maximize", sampler=sampler)
     scratch.add_trials(earlier)
-    values, defaults = scratch.ask(space).params, {} if number else config.hyperparameters
+    values = scratch.ask(space).params
     for key, limits in space.items():
         if isinstance(values[key], float):  # short enough to type
             values[key] = min(max(float(f"{values[key]:.3g}"), limits.low), limits.high)
-        if limits.low <= (defaults.get(key) or math.nan) <= limits.high:
-            values[key] = defaults[key]
+        default = config.hyperparameters.get(key)
+        if number == 0 and default and limits.low <= default <= limits.high:
+            values[key] = default
     return values
 
 
 def as_words(values: dict[str, Any]) -> str:
+    "Settings as `--set` takes them, as in `lr=0.1 ema=0.5`."
     return " ".join(f"{key}={value}" for key, value in values.items())

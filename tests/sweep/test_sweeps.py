@@ -1,26 +1,22 @@
-"""`ocar sweep`, `ocar tune` and `ocar report`."""
+"""`ocar sweep` and `ocar tune`."""
 
-import csv
-import json
 import os
-import shutil
 import signal
 import subprocess
 import sys
 import time
 
-import mistune
 import pytest
 import torch
-from bs4 import BeautifulSoup
 
 from ocar_repro import load_runs, run
+from ocar_repro._benchmarks.datasets import load_digits
 from ocar_repro._build.config import configure
-from ocar_repro._report import report, summary
 from ocar_repro._run.experiment import Experiment
 from ocar_repro._sweep import local
-from ocar_repro._sweep.grid import plan
-from ocar_repro._sweep.tuning import search_space
+from ocar_repro._sweep.grid import parse_seeds, plan
+from ocar_repro._sweep.slurm import parse_minutes
+from ocar_repro._sweep.tuning import search_space, tune, validation_score
 from ocar_repro.cli import main
 
 SHORT = ["--benchmark", "digits", "--device", "cpu", "--stop-after-task", "1"]
@@ -98,6 +94,39 @@ def test_a_bad_sweep_starts_nothing(arguments, message, project, capsys):
     assert message in capsys.readouterr().err and not (project / "grid").exists()
 
 
+def test_seeds_are_lists_and_ranges():
+    assert parse_seeds("0-2,100") == [0, 1, 2, 100]
+    with pytest.raises(ValueError, match="as in 0-4"):
+        parse_seeds("4-0")
+
+
+def test_a_setting_reaches_the_methods_that_have_it_and_a_method_s_own_wins(tmp_path):
+    settings = ["ocar:lr=0.01", "lr=0.5", "ema=0.2"]
+    jobs = plan(benchmark="digits", methods=["ER", "ocar"], seeds=[0], out=tmp_path, set=settings)
+    er, ocar = ([word for word in job.arguments if word.startswith("--set=")] for job in jobs)
+    assert er == ["--set=lr=0.5"]
+    assert ocar == ["--set=lr=0.01", "--set=ema=0.2"]
+
+
+def test_a_failed_run_is_known_by_its_folder_and_the_other_finishes(tmp_path):
+    """Both share a process, and the one that fails leaves the result of an earlier sweep."""
+    run(benchmark="digits", method="er", stop_after_task=1, out=tmp_path / "er/seed0", threads=1)
+    grid = {"benchmark": "digits", "methods": ["er", "er-ace"], "seeds": [0], "out": tmp_path}
+    grid |= {"set": ["er:lr=0.123"], "stop_after_task": 1, "no_probe": True}
+    slots = local.local_slots(1, "cpu", None)
+    failures = local.run_locally(plan(**grid), slots, tmp_path / "logs", fleet_size=2)
+    assert list(failures) == ["er seed 0"]
+    assert "holds a different configuration" in failures["er seed 0"]
+    assert [job.is_finished for job in plan(**grid)] == [False, True]
+
+
+def test_time_limits_mean_what_they_mean_to_sbatch():
+    times = ["90", "5:30", "4:00:00", "1-12", "1-0:30"]
+    assert [parse_minutes(text) for text in times] == [90, 6, 240, 2160, 1470]
+    with pytest.raises(ValueError, match="as in 4:00:00"):
+        parse_minutes("2h")
+
+
 def test_gpus_get_a_slot_each(monkeypatch):
     monkeypatch.setattr(local, "choose_device", lambda _: torch.device("cuda"))
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
@@ -144,6 +173,27 @@ def test_tuning_prints_a_line_that_run_takes_and_never_scores_test_images(
     assert main(command) == 1 and "study with another" in capsys.readouterr().err
 
 
+@pytest.mark.usefixtures("one_thread")
+def test_a_resumed_search_equals_an_unbroken_one_and_tries_the_defaults(tmp_path):
+    config = configure("digits", "er", 100, "tasks")
+    digits = load_digits()
+    cpu = torch.device("cpu")
+    options = {"space": search_space(config), "tasks": 2, "metric": "acc"}
+    logs = {"halves": [], "whole": []}
+    for name, trials in [("halves", 2), ("halves", 4), ("whole", 4)]:
+        best, _ = tune(
+            config,
+            digits,
+            cpu,
+            trials=trials,
+            out=tmp_path / name,
+            tell=logs[name].append,
+            **options,
+        )
+    assert logs["halves"] == logs["whole"]
+    assert best >= validation_score(Experiment(config, digits, cpu, 2), "acc")
+
+
 def test_the_search_leaves_out_what_is_set_or_known():
     space = search_space(configure("cifar100", "ocar-ace", settings="damping_growth=0"))
     assert list(space) == ["lr", "ema", "new_weight"] and space["new_weight"].high == 1
@@ -151,83 +201,6 @@ def test_the_search_leaves_out_what_is_set_or_known():
     assert (key, limits.low, limits.high, limits.step) == ("candidates", 20, 50, 1)
     with pytest.raises(ValueError, match="low:high"):
         search_space(configure("digits", "er"), ["lr=0.1"])
-
-
-@pytest.fixture
-def records(request, tmp_path):
-    """Copies of a real record, with some fields changed."""
-    source = request.config.rootpath / "results/runs/cifar100/er/seed0"
-
-    def make(config=(), **fields):
-        folder = shutil.copytree(source, tmp_path / str(len(list(tmp_path.iterdir()))))
-        record = json.loads((folder / "result.json").read_text()) | fields
-        record["config"] |= {key: record[key] for key in ("method", "seed", "eval")} | dict(config)
-        (folder / "result.json").write_text(json.dumps(record))
-
-    return make
-
-
-def test_a_report_by_hand(records, tmp_path):
-    records(seed=0, acc=28, aaa=30, wc_acc=10, probed_acc=None)
-    records(seed=0, acc=28, aaa=31, wc_acc=14, probed_acc=None, eval="sparse")
-    records(seed=1, acc=30, aaa=34, wc_acc=16, probed_acc=None, eval="sparse")
-    (table,) = summary.summarise(tmp_path)
-    assert report.sections(table)[0][1] == [
-        ["Method", "Seeds", "Acc", "AAA", "WC-Acc", "WC-Acc ≤, sparse"],
-        ["er", "2", "29.0 ± 1.4", "32.0 ± 2.8", "10.0 (n=1)", "15.0 ± 1.4"],
-        ["  published", "5", "28.2 ± 1.2", "36.6 ± 2.0", "12.5 ± 0.6", ""],
-        ["  difference", "", "+0.8", "-4.6", "-2.5", ""],
-    ]
-
-
-def test_runs_that_trained_differently_stay_apart(records, tmp_path):
-    records()
-    records(seed=1, config={"passes": 1})
-    records(seed=2, config={"memory_size": 500})
-    records(seed=3, tasks=3)
-    records(seed=4, data={"sha256": "0" * 64, "subset": "half"})
-    tables = summary.summarise(tmp_path)
-    assert [[len(row.records) for row in table.rows] for table in tables] == [[1, 1], [1], [1], [1]]
-    assert [bool(table.paper("er")) for table in tables] == [True, False, False, False]
-
-
-def test_names_stay_text_in_every_format(records, tmp_path):
-    name = r"=_my_ 5% a&b|c $x^$ <i>*\e"
-    records(method=name)
-    records(method="_hidden")
-    assert main(["report", str(tmp_path)]) == 0
-    text = {
-        s: (tmp_path / f"report/report.{s}").read_text("utf-8-sig") for s in ("md", "tex", "csv")
-    }
-    cells = BeautifulSoup(mistune.html(text["md"]), "html.parser").find_all("td")
-    assert cells[0].text == name
-    assert next(csv.DictReader(text["csv"].splitlines()))["method"] == f"'{name}"
-    assert r"=\_my\_ 5\% a\&b\textbar{}c \$x\textasciicircum{}\$" in text["tex"]
-    assert len(list(tmp_path.glob("report/table1-*.p??"))) == 6
-
-
-@pytest.mark.skipif(not all(map(shutil.which, ["pdflatex", "pdftotext"])), reason="needs LaTeX")
-def test_the_latex_report_compiles_fits_the_page_and_keeps_names(records, tmp_path):
-    names = ["5%a&b|c$x$#{}<i>\\e", "[first]", "*star", "a--b---c", "'a'\"b\"!`", "αλτΓ"]
-    for name in ["er", "x_y~z^", *names]:
-        records(method=name)
-    records(method="a-method-whose-long-name-widens-the-table", eval="sparse")
-    assert main(["report", str(tmp_path)]) == 0
-    folder = tmp_path / "report"
-    preamble = (folder / "report.tex").read_text("utf-8").splitlines()[0].removeprefix("% Needs")
-    body = r"\begin{document}\input{report}\end{document}"
-    (folder / "paper.tex").write_text(r"\documentclass{article}" + preamble + body)
-
-    def output(*command):
-        return subprocess.check_output(command, cwd=folder, encoding="utf-8", errors="replace")
-
-    assert "Overfull" not in output("pdflatex", "-interaction=nonstopmode", "paper.tex")
-    printed = output("pdftotext", "-raw", "paper.pdf", "-").replace(" ", "")
-    assert [name for name in names if name not in printed] == []
-
-
-def test_a_report_needs_runs(tmp_path, capsys):
-    assert main(["report", str(tmp_path)]) == 1 and "no finished run" in capsys.readouterr().err
 
 
 def test_a_sweep_takes_what_tune_found(tmp_path, capsys):
