@@ -32,7 +32,9 @@ from ocar_repro._run import machine
 from ocar_repro._run.runner import Request, run_together
 
 ROOT = Path(__file__).parents[1]
-FLEET, SEEDS, SECONDS_TO_SAVE = 8, range(5), 10
+FLEET = 8
+SEEDS = range(5)
+SECONDS_TO_SAVE = 10
 VARIANTS: dict[str, dict[str, Any]] = {
     "ocar-exact": {"method": "ocar", "settings": {"fisher": "exact"}},
     "er-tinyimagenet": {"benchmark": "tinyimagenet", "method": "er"},
@@ -40,7 +42,7 @@ VARIANTS: dict[str, dict[str, Any]] = {
     "ocar-max-wide": {"benchmark": "cifar100-wide", "method": "ocar-max"},
 }
 HEAVY = ["scr", "ocm", "onpro"]  # one of them keeps a card busy
-Row = tuple[str, int]
+Row = tuple[str, int]  # a method or one of VARIANTS, and a seed
 
 
 def priorities() -> Iterator[list[Row]]:
@@ -65,6 +67,7 @@ def priorities() -> Iterator[list[Row]]:
 
 
 def config_of(row: Row, benchmark: str) -> Config:
+    """The configuration of a run, which is evaluated after every batch as in the paper."""
     name, seed = row
     options: dict[str, Any] = {"benchmark": benchmark, "method": name} | VARIANTS.get(name, {})
     return configure(seed=seed, eval="every", **options)
@@ -94,6 +97,7 @@ def list_tests(root: Path) -> list[str]:
 
 
 def source_digest(root: Path) -> str:
+    """A hash of the package and its tests."""
     files = sorted(path for top in ("ocar_repro", "tests") for path in (root / top).rglob("*.py"))
     return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()[:12]
 
@@ -102,7 +106,8 @@ def run_tests(
     results: Path, runs: Path, device: torch.device, deadline: float, root: Path = ROOT
 ) -> dict[str, str]:
     """Run the GPU tests that have not passed with this code and card. Returns every outcome."""
-    path, report = results / "tests.json", runs / "tests.xml"
+    path = results / "tests.json"
+    report = runs / "tests.xml"
     record = {"format": 1, "hardware": machine.hardware(device), "versions": machine.versions()}
     record["source"] = source_digest(root)
     earlier = json.loads(path.read_bytes()) if path.exists() else {}
@@ -127,16 +132,23 @@ def is_trusted(feature: str, outcomes: dict[str, str]) -> bool:
 
 
 def run_benchmarks(results: Path, graphs: bool, fleet: int, deadline: float) -> None:
+    """Time our methods, and the peer libraries if they are installed, unless that is done."""
     bench = ["-m", "ocar_repro", "bench", "--classes=100", "--rounds=3", f"--fleet={fleet}"]
     commands = {"bench": bench}
     if all(map(find_spec, ["avalanche", "nngeometry", "curvlinops"])):
         commands["peers"] = ["benchmarks/speed/peers.py", "--classes=100"]
     for name, command in commands.items():
-        if not (out := results / f"{name}{'' if graphs else '-eager'}.json").exists():
-            call([*command, "--device=cuda", *["--graphs"] * graphs, f"--out={out}"], deadline)
+        out = results / (f"{name}.json" if graphs else f"{name}-eager.json")
+        if out.exists():
+            continue
+        options = ["--device=cuda", f"--out={out}"]
+        if graphs:
+            options.append("--graphs")
+        call([*command, *options], deadline)
 
 
 def publish(run: Path, record: Path) -> None:
+    """Copy a finished run's result and its compressed curve to the folder `record`."""
     record.mkdir(parents=True, exist_ok=True)
     (record / "curve.csv.gz").write_bytes(gzip.compress((run / "curve.csv").read_bytes(), mtime=0))
     shutil.copy(run / "result.json", record)
@@ -154,9 +166,9 @@ def run_table(
     """Make the missing runs until the deadline, and return those that failed."""
 
     def place(root: Path, row: Row) -> Path:
-        return (
-            root / VARIANTS.get(row[0], {}).get("benchmark", benchmark) / row[0] / f"seed{row[1]}"
-        )
+        name, seed = row
+        folder: str = VARIANTS.get(name, {}).get("benchmark", benchmark)
+        return root / folder / name / f"seed{seed}"
 
     def request(row: Row) -> Request:
         return Request(config_of(row, benchmark), device, out=place(runs, row), graphs=graphs)
@@ -173,21 +185,23 @@ def run_table(
             rows = [] if is_late() else group[start : start + fleet]
             for index, outcome in run_together(list(map(request, rows)), is_late):
                 row = rows[index]
+                name, seed = row
                 if isinstance(outcome, Exception):
-                    lacks_data = isinstance(outcome, FileNotFoundError) and row[0] in VARIANTS
+                    lacks_data = isinstance(outcome, FileNotFoundError) and name in VARIANTS
                     if not explain(outcome) or (isinstance(outcome, OSError) and not lacks_data):
                         raise outcome  # the others would meet it too
                     failed.append(row)
-                    print(f"{row[0]} seed {row[1]}: {explain(outcome)}", flush=True)
+                    print(f"{name} seed {seed}: {explain(outcome)}", flush=True)
                 else:
                     publish(place(runs, row), place(results, row))
-                    print(f"{row[0]} seed {row[1]}: Acc {outcome['acc']:.1f}", flush=True)
+                    print(f"{name} seed {seed}: Acc {outcome['acc']:.1f}", flush=True)
     left = sum(len(missing(group)) for group in priorities())
     print(f"{left} runs are left. The same command goes on." if left else "The table is whole.")
     return failed
 
 
 def main() -> int:
+    """Run the three stages, and return the exit status."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--minutes", type=float, default=8)
     parser.add_argument("--fleet", type=int, choices=range(1, 33), default=FLEET, metavar="N")
@@ -195,8 +209,10 @@ def main() -> int:
     seconds = 60 * options.minutes
     if choose_device().type != "cuda":
         sys.exit("make gpu needs a CUDA device, and PyTorch finds none")
-    started, device = time.monotonic(), torch.device("cuda")
-    results, runs = ROOT / "results/gpu", ROOT / "runs/gpu"
+    started = time.monotonic()
+    device = torch.device("cuda")
+    results = ROOT / "results/gpu"
+    runs = ROOT / "runs/gpu"
     for folder in (results, runs):
         folder.mkdir(parents=True, exist_ok=True)
     outcomes = run_tests(results, runs, device, started + 0.3 * seconds)
@@ -215,7 +231,8 @@ def main() -> int:
             left = f"--minutes={(deadline - time.monotonic()) / 60}"
             os.execv(sys.executable, [sys.executable, __file__, left, "--fleet=1"])
     print("The records are in results/gpu. To see them: ocar report results/gpu --out runs/report")
-    return int(bool(failed or not outcomes or {"failure", "error"} & set(outcomes.values())))
+    tests_failed = not outcomes or any(kind in ("failure", "error") for kind in outcomes.values())
+    return 1 if failed or tests_failed else 0
 
 
 if __name__ == "__main__":
