@@ -127,7 +127,8 @@ def run_fleet(
     from ocar_repro._build.config import configure
     from ocar_repro._build.device import choose_device
     from ocar_repro._run import machine
-    from ocar_repro._run.runner import Request, run_together
+    from ocar_repro._run.execution import run_together
+    from ocar_repro._run.request import Request
 
     chosen = choose_device(device or runs[0]["device"])
 
@@ -356,7 +357,7 @@ def tune(
     from ocar_repro._build.device import choose_device
     from ocar_repro._build.settings import choose
     from ocar_repro._run import machine
-    from ocar_repro._run.runner import load_data
+    from ocar_repro._run.request import load_data
     from ocar_repro._sweep import tuning
 
     schedule = "sparse" if metric == "aaa" else "tasks"

@@ -29,7 +29,8 @@ from ocar_repro._files import save_json
 from ocar_repro._gpu.fleet import DeviceFailure
 from ocar_repro._methods.methods import METHODS
 from ocar_repro._run import machine
-from ocar_repro._run.runner import Request, run_together
+from ocar_repro._run.execution import run_together
+from ocar_repro._run.request import Request
 
 ROOT = Path(__file__).parents[1]
 FLEET = 8

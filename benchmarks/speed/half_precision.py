@@ -16,7 +16,7 @@ from ocar_repro._files import save_json
 from ocar_repro._nn.engine import Engine
 from ocar_repro._run import machine
 from ocar_repro._run.experiment import Experiment
-from ocar_repro._run.runner import load_data
+from ocar_repro._run.request import load_data
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

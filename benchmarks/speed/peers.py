@@ -31,7 +31,7 @@ DAMPING, EMA = 7.03e-4, 0.1385
 
 
 class Peer:
-    """The renewal schedule. A library needs the batch itself, since it runs its own pass."""
+    """The refresh schedule. A library needs the batch itself, since it runs its own pass."""
 
     def __init__(self, model: nn.Module, exact: bool, every: int) -> None:
         self.model, self.exact, self.every, self.batches = model, exact, every, 0
@@ -41,15 +41,15 @@ class Peer:
 
     def observe(self, step: Step, first_pass: bool) -> None:
         if first_pass and self.batches % self.every == 0:
-            self.renew(step.labels)
+            self.refresh(step.labels)
         self.batches += first_pass
 
-    def renew(self, labels: Tensor) -> None:
+    def refresh(self, labels: Tensor) -> None:
         raise NotImplementedError
 
 
 class Nngeometry(Peer):
-    def renew(self, labels: Tensor) -> None:
+    def refresh(self, labels: Tensor) -> None:
         self.collection = LayerCollection()
         for layer in self.layers:
             self.collection.add_layer_from_model(self.model, layer)
@@ -71,7 +71,7 @@ class Nngeometry(Peer):
 
 
 class Curvlinops(Peer):
-    def renew(self, labels: Tensor) -> None:
+    def refresh(self, labels: Tensor) -> None:
         self.parameters = [p for layer in self.layers for p in layer.parameters()]
         fisher = KFACLinearOperator(
             self.model,

@@ -1,7 +1,7 @@
 """The time of the last task of Split-CIFAR100, and the bytes kept, for ours and later methods.
 
 The methods take turns, a batch at a time, for three rounds of twenty batches. Classes appear at
-the start of round 0, so it holds the extra fits and renewals of a task's start. The later rounds
+the start of round 0, so it holds the extra fits and refreshes of a task's start. The later rounds
 stand for the rest of the task.
 """
 

@@ -16,7 +16,7 @@ from ocar_repro._build.config import configure
 from ocar_repro._build.formats import read_result
 from ocar_repro._run.experiment import Experiment
 from ocar_repro._run.machine import computing
-from ocar_repro._run.runner import load_data
+from ocar_repro._run.request import load_data
 
 WATCHED = 20
 COMPARED = 5

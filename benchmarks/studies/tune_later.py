@@ -14,7 +14,7 @@ from ocar_repro._build.config import configure
 from ocar_repro._build.settings import pairs
 from ocar_repro._run.experiment import Experiment
 from ocar_repro._run.machine import computing
-from ocar_repro._run.runner import load_data
+from ocar_repro._run.request import load_data
 from ocar_repro._sweep.tuning import as_words, validation_score
 
 if __name__ == "__main__":

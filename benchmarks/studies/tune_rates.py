@@ -21,7 +21,7 @@ from ocar_repro._build.config import configure
 from ocar_repro._methods.methods import IN_THE_PAPER
 from ocar_repro._run.experiment import Experiment
 from ocar_repro._run.machine import computing
-from ocar_repro._run.runner import load_data
+from ocar_repro._run.request import load_data
 from ocar_repro._sweep.tuning import validation_score
 
 

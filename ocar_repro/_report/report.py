@@ -17,11 +17,7 @@ from ocar_repro._report.formats import as_csv, as_markdown, as_text
 from ocar_repro._report.latex import latex_report
 from ocar_repro._report.summary import Table, summarise
 from ocar_repro._report.tables import Section, forgetting, not_run, ranking, sections
-from ocar_repro._report.tables import format_cell as _cell
 from ocar_repro.plots import use_style
-
-# The evidence pages import all but the last from here.
-__all__ = ["_cell", "as_markdown", "draw_metrics", "not_run", "sections", "write_report"]
 
 _MOST_FIGURES = 20  # of each kind
 _FIGURE_FILE = re.compile(r"(table\d+-(metrics|tasks|costs)|ablation\d+-\w+)\.(png|pdf)")

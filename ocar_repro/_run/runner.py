@@ -12,13 +12,9 @@ from ocar_repro._build.device import choose_device
 from ocar_repro._build.settings import Settings, checked
 from ocar_repro._limits import Tasks, Workers
 from ocar_repro._run import machine
-from ocar_repro._run.execution import run_alone, run_together
-from ocar_repro._run.request import Request, is_path, load_data
-from ocar_repro._run.resuming import answers
+from ocar_repro._run.execution import run_alone
+from ocar_repro._run.request import Request, is_path
 from ocar_repro._run.tensorboard import require_tensorboard
-from ocar_repro._run.training import train
-
-__all__ = ["Request", "answers", "load_data", "run", "run_together", "train"]
 
 
 def _benchmark_for(data: object) -> str:

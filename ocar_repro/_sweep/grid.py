@@ -24,7 +24,8 @@ from ocar_repro._build.own_method import Method, find_method
 from ocar_repro._build.presets import BENCHMARKS
 from ocar_repro._build.settings import Settings, choose, keywords, pairs
 from ocar_repro._run.records import RunFolder, as_it_began
-from ocar_repro._run.runner import answers, load_data
+from ocar_repro._run.request import load_data
+from ocar_repro._run.resuming import answers
 from ocar_repro._run.stream import settle
 from ocar_repro._run.tensorboard import require_tensorboard
 

@@ -30,9 +30,9 @@ from ocar_repro._gpu.fleet import Steps, round_robin
 from ocar_repro._limits import Rate, Share
 from ocar_repro._run.experiment import Experiment
 from ocar_repro._run.records import RunFolder
-from ocar_repro._run.runner import train
 from ocar_repro._run.sizes import on_device
 from ocar_repro._run.stream import settle
+from ocar_repro._run.training import train
 from ocar_repro._signals import deferred_signals
 
 Space = dict[str, Any]  # an Optuna distribution for each hyperparameter

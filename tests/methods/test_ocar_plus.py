@@ -10,7 +10,7 @@ from ocar_repro._build.config import configure
 from ocar_repro._methods.predictors import kernel
 from ocar_repro._methods.predictors.kernel_ridge import KernelRidgeHead
 from ocar_repro._run.experiment import Experiment
-from ocar_repro._run.runner import load_data
+from ocar_repro._run.request import load_data
 
 CPU = torch.device("cpu")
 
