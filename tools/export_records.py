@@ -11,7 +11,11 @@ FIELDS = ["benchmark", "method", "seed", "eval", "acc", "aaa", "wc_acc", "probed
 def summary(folder: Path) -> list[list[object]]:
     """A method's name is followed by any settings that are not its defaults."""
     (table,) = summarise(folder)
-    records = [record | {"method": row.label} for row in table.rows for record in row.records]
+    records = [
+        record | {"method": row.label.removesuffix(" (refresh_every=1)")}
+        for row in table.rows
+        for record in row.records
+    ]
     rows = [[record[field] for field in FIELDS] for record in records]
     rounded = [[round(v, 4) if isinstance(v, float) else v for v in row] for row in rows]
     return sorted(rounded, key=lambda row: row[:4])

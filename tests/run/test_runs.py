@@ -274,7 +274,7 @@ def test_bench_writes_its_timings(tmp_path, capsys, monkeypatch):
     assert main(["bench", "--classes", "2", "--rounds", "1", "--out", str(out)]) == 0
     names = [row["name"] for row in json.loads(out.read_text())["timings"]]
     printed = capsys.readouterr().out
-    assert len(names) == 6 and all(name in printed for name in names)
+    assert len(names) == 7 and all(name in printed for name in names)
 
 
 def test_a_report_is_utf8_whatever_the_console_s_encoding(request, tmp_path, monkeypatch):
