@@ -91,7 +91,7 @@ def test_a_download_fetches_the_records_that_it_reads(tmp_path):
     notebook, folders = standalone(page, f"{site.as_uri()}/", "ours.whl", {})
     assert folders == {"results"}
     nbformat.validate(notebook)
-    assert f"{site.as_uri()}/9_source/07_data/mnist.html" in nbformat.writes(notebook)
+    assert f"{site.as_uri()}/3_guides/benchmarks.html" in nbformat.writes(notebook)
     shutil.make_archive(site / "downloads/results", "zip", ROOT, "results")
     empty.mkdir()
     NotebookClient(notebook, resources={"metadata": {"path": empty}}).execute()
@@ -99,7 +99,7 @@ def test_a_download_fetches_the_records_that_it_reads(tmp_path):
 
 
 def test_a_download_installs_the_tools_that_it_imports():
-    page = Path("9_source/01_files/01_files.ipynb")
+    page = Path("9_source/07_benchmarks/06_experiment.ipynb")
     notebook, _ = standalone(page, "https://a.test/", "ours.whl", tool_requirements())
     assert '%pip install -q "fastcore==' in notebook.cells[0].source
 
