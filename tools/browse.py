@@ -45,9 +45,9 @@ def check_figures(page: Page, is_phone: bool) -> None:
         (target.tap if is_phone else target.click)(position={"x": 250, "y": 20})
         assert before != status.inner_text(), f"{name} ignores the pointer"
     first = finish_race(live := figure(page, "race"))
-    live.get_by_label("Memory").press("Home")
+    live.get_by_label("Buffer size").press("Home")
     expect(live.get_by_role("button", name="Pause")).to_be_visible()
-    assert finish_race(live) != first, "the race ignores its memory"
+    assert finish_race(live) != first, "the race ignores its buffer size"
 
 
 def check_a_finger_drags(page: Page) -> None:

@@ -71,7 +71,7 @@ export class Learner {
   }
 }
 
-/** Each class keeps its samples with the highest random keys, as in the package's memory. */
+/** Each class keeps its samples with the highest random keys, as in the package's replay buffer. */
 export function withBatch(memory, batch, size, random) {
   const all = [...memory, ...batch.map((sample) => ({ ...sample, key: random() }))];
   const classes = 1 + Math.max(...all.map(({ y }) => y));

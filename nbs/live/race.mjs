@@ -36,7 +36,7 @@ export default function figure() {
   );
   const rate = slider("Rate α", [0.01, 0.02, 0.03, 0.05, 0.1, 0.2, 0.3, 0.5], 0.1, restart);
   const damping = slider("OCAR's damping τ", [0.003, 0.01, 0.03, 0.1, 0.3, 1, 3], 0.1, restart);
-  const memory = slider("Memory", [0, 6, 12, 30, 60, 120, 300], 30, restart);
+  const memory = slider("Buffer size", [0, 6, 12, 30, 60, 120, 300], 30, restart);
   const play = button("", () => (race.isOver ? restart() : setRunning(!timer)));
   const words = readout();
 

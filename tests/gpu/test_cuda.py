@@ -175,7 +175,7 @@ def test_learners_with_graphs_never_share_a_stream():
         other = OnlineLearner(nn.Linear(2, 2), device="cuda", graphs=True)
         assert other._stream.stream_id != kept._stream.stream_id
     other.observe(torch.randn(200, 2), [0, 1] * 100)
-    capture = other._engine.graphs.capture
+    capture = other._builder.engine.graphs.capture
     assert capture.graphs
     del other
     assert not capture.graphs
