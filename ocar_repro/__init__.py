@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from ._build.device import choose_device as choose_device
     from ._curvature.kfac import KFAC as KFAC
+    from ._errors import UsageError as UsageError
     from ._gpu.host import on_host as on_host
     from ._methods.base import Learner as Learner
     from ._methods.base import Part as Part
@@ -47,6 +48,7 @@ _HOMES = {
     "Replay": "._methods.replay",
     "Setup": "._methods.setup",
     "Step": "._methods.losses",
+    "UsageError": "._errors",
     "Views": "._nn.augment",
     "ace_loss": "._methods.losses",
     "check_method": "._online.checks",

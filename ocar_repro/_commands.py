@@ -13,6 +13,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from ocar_repro._errors import UsageError
+
 if TYPE_CHECKING:
     from ocar_repro._sweep.grid import Job
 
@@ -115,7 +117,7 @@ def export(run: Path, out: Path, network: str | None, method: str | None) -> Non
     from ocar_repro._online.learner import OnlineLearner
 
     if out.suffix != ".pt2":
-        raise ValueError(f"PyTorch expects an export's name to end in .pt2, unlike {out}")
+        raise UsageError(f"PyTorch expects an export's name to end in .pt2, unlike {out}")
     OnlineLearner.load(run, network, method=method, device="cpu").export(out)
     print(f"Open it with torch.export.load({str(out)!r}).module()")
 
@@ -216,7 +218,7 @@ def bench(
     from ocar_repro._run import bench, machine
 
     if max(classes) > 100:
-        raise ValueError("--classes can be at most CIFAR-100's 100")
+        raise UsageError("--classes can be at most CIFAR-100's 100")
     if out:
         out.parent.mkdir(parents=True, exist_ok=True)
     chosen = choose_device(device)
@@ -247,7 +249,7 @@ def _method_names(arguments: list[str]) -> list[str]:
         elif name:
             names.append(name)
     if not names:
-        raise ValueError("--methods names no method")
+        raise UsageError("--methods names no method")
     return names
 
 
@@ -325,7 +327,7 @@ def sweep(
     cluster = {key: options.pop(key) for key in _SLURM_OPTIONS}
     given = [key for key, value in cluster.items() if value]
     if given and not slurm:
-        raise ValueError(f"--{given[0].replace('_', '-')} needs --slurm")
+        raise UsageError(f"--{given[0].replace('_', '-')} needs --slurm")
     options["methods"] = _method_names(methods)
     options["seeds"] = parse_seeds(",".join(seeds))
     logs = options["out"].expanduser().resolve() / "logs"

@@ -22,6 +22,8 @@ from typing import Any, BinaryIO
 import torch
 from platformdirs import user_cache_path
 
+from ocar_repro._errors import UsageError
+
 
 def cache_folder() -> Path:
     "Where downloads, decoded images and compiled kernels are kept."
@@ -147,7 +149,7 @@ def require_plain(value: object, name: str) -> None:
             require_plain(item, name)
     elif not isinstance(value, torch.Tensor) and type(value) not in _PLAIN_TYPES:
         kind = type(value).__name__
-        raise ValueError(f"{name} holds a {kind}: only tensors and plain values can be saved")
+        raise UsageError(f"{name} holds a {kind}: only tensors and plain values can be saved")
 
 
 def save_tensors(contents: dict[str, Any], path: Path) -> None:
@@ -168,12 +170,12 @@ def load_tensors(path: Path) -> dict[str, Any]:
     try:
         with zipfile.ZipFile(path) as archive:
             if archive.testzip() is not None:
-                raise ValueError("a checksum is wrong")
+                raise UsageError("a checksum is wrong")
         return dict(torch.load(path, map_location="cpu", weights_only=True))
     except PermissionError:
         raise
     except Exception as error:  # damaged bytes can raise almost anything
-        raise ValueError(f"{path} is damaged") from error
+        raise UsageError(f"{path} is damaged") from error
 
 
 def as_cell(text: str) -> str:

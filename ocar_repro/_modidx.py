@@ -147,6 +147,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '', 'doc_host': '', 'git_url
             'ocar_repro._build.own_network': {},
             'ocar_repro._build.presets': {},
             'ocar_repro._build.restore': {},
+            'ocar_repro._build.seeding': {},
             'ocar_repro._build.settings': {},
             'ocar_repro._build.tokens': {},
             'ocar_repro._build.trainer': {},

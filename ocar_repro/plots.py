@@ -19,6 +19,7 @@ from matplotlib.lines import Line2D
 from matplotlib.rcsetup import cycler
 from numpy.typing import ArrayLike
 
+from ocar_repro._errors import UsageError
 from ocar_repro._methods.methods import IN_THE_PAPER
 from ocar_repro._run.records import read_curve
 
@@ -85,11 +86,11 @@ def _plot_curves(
     if not isinstance(runs, pd.DataFrame):
         raise TypeError("expected the table that load_runs(folder) returns")
     if runs["benchmark"].nunique() != 1:
-        raise ValueError(f"expected runs of one benchmark, found {sorted(set(runs['benchmark']))}")
+        raise UsageError(f"expected runs of one benchmark, found {sorted(set(runs['benchmark']))}")
     curves = [read_curve(Path(path), tasks) for path, tasks in runs[["path", "tasks"]].to_numpy()]
     lines = [select(curve).groupby("batch")["accuracy"].mean() for curve in curves]
     if all(line.empty for line in lines):
-        raise ValueError("none of these runs reached that task")
+        raise UsageError("none of these runs reached that task")
     ax = _axes(ax, (7.5, 3.2))
     handles: dict[str, Line2D] = {}
     for method, line in zip(runs["method"], lines, strict=True):

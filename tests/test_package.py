@@ -42,7 +42,7 @@ FROM_NOTEBOOKS = [
     ["fisher", "factors", "kronecker"],
     ["_gpu", "_cpu"],
 ]
-ROWS = [*ABOVE_THE_CUT, *FROM_NOTEBOOKS, ["_files", "_limits"]]
+ROWS = [*ABOVE_THE_CUT, *FROM_NOTEBOOKS, ["_files", "_limits"], ["_errors"]]
 ROW_OF = {package: row for row, packages in enumerate(ROWS) for package in packages}
 MODULES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts): path.read_text(encoding="utf-8")

@@ -13,6 +13,7 @@ from pydantic import BeforeValidator
 from torch import Tensor
 
 from .datasets import Dataset, rows_of_each
+from .._errors import UsageError
 from .._limits import Share
 
 # %% ../../nbs/9_source/07_benchmarks/03_arrangement.ipynb #4896b514
@@ -43,10 +44,10 @@ def _order_classes(classes: list[str], names: list[str], shuffled: Tensor) -> Te
         some = ", ".join(classes[:5])
         if len(classes) > 5:
             some += ", …"
-        raise ValueError(f"class_order names {unknown[0]!r}, which is not a class. They are {some}")
+        raise UsageError(f"class_order names {unknown[0]!r}, which is not a class. They are {some}")
     first = torch.tensor([numbers[name] for name in names], dtype=torch.long)
     if (counts := first.bincount()).gt(1).any():
-        raise ValueError(f"class_order names {classes[int(counts.argmax())]!r} twice")
+        raise UsageError(f"class_order names {classes[int(counts.argmax())]!r} twice")
     return torch.cat([first, shuffled[~torch.isin(shuffled, first)]])
 
 # %% ../../nbs/9_source/07_benchmarks/03_arrangement.ipynb #1ba4fdba
@@ -88,7 +89,7 @@ def _si_blurry(
         if (sizes[0] + sizes[1]).all():
             break
     else:
-        raise ValueError(f"{len(classes)} classes are too few for tasks={tasks} of random sizes")
+        raise UsageError(f"{len(classes)} classes are too few for tasks={tasks} of random sizes")
     place = classes.argsort()[labels]
     train = torch.cat([torch.repeat_interleave(size) for size in sizes])[place]
     rows = (place >= disjoint).nonzero().flatten()
@@ -127,7 +128,7 @@ def assign_tasks(
     count = len(dataset.classes)
     if dataset.domains:
         if how.class_order:
-            raise ValueError("this data comes in tasks, so class_order cannot be set")
+            raise UsageError("this data comes in tasks, so class_order cannot be set")
         train, test = dataset.domains
         if how.blurry:
             train = _move_at_random(train, labels >= 0, tasks, how.blurred_samples, generator)
@@ -136,7 +137,7 @@ def assign_tasks(
         train = _cut_in_order(labels, tasks)
         return train, _assign_test_samples(dataset, train), torch.arange(count)
     if tasks > count:
-        raise ValueError(f"{count} classes cannot fill tasks={tasks}")
+        raise UsageError(f"{count} classes cannot fill tasks={tasks}")
     classes = torch.randperm(count, generator=generator)
     classes = _order_classes(dataset.classes, how.class_order or [], classes)
     if how.blurry is True:

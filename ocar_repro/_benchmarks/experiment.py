@@ -23,6 +23,7 @@ from . import metrics
 from .datasets import Dataset, Inputs, in_parts, rows_of_each
 from .linear_probe import probe_predictions
 from .streams import Task, generator_for
+from .._errors import UsageError
 from .._gpu.host import upload
 from .._gpu.streams import Span
 from .._methods.base import Learner
@@ -190,7 +191,7 @@ class Evaluator:
             parts = read_rows(inputs, rows, self.device)
             guesses = torch.cat([self.learner.predict_on_device(part) for part in parts])
         if guesses.shape != rows.shape:
-            raise ValueError("predict must return one label for each image, not scores")
+            raise UsageError("predict must return one label for each image, not scores")
         span.stop()
 
         def record() -> None:

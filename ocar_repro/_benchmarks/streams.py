@@ -12,6 +12,7 @@ from torch import Tensor
 
 from .arrangement import Arrangement, assign_tasks
 from .datasets import Dataset, rows_of_each
+from .._errors import UsageError
 
 # %% ../../nbs/9_source/07_benchmarks/02_streams.ipynb #15f62ecf
 def generator_for(seed: int, purpose: str) -> torch.Generator:
@@ -53,7 +54,7 @@ def make_stream(
         if held_out >= len(rows) or not len(test):
             names = ", ".join(dataset.classes[label] for label in classes[:10])
             lack = f"train on at validation={validation}" if len(test) else "test on"
-            raise ValueError(f"task {len(stream) + 1} ({names}) has nothing to {lack}")
+            raise UsageError(f"task {len(stream) + 1} ({names}) has nothing to {lack}")
         trained = rows[held_out:].sort().values if how.order == "given" else rows[held_out:]
         stream.append(Task(classes, trained.split(batch_size), rows[:held_out], test))
     return stream

@@ -11,6 +11,7 @@ from torch import Tensor
 from ocar_repro._methods.base import Learner
 from ocar_repro._methods.growth import grow
 from ocar_repro._methods.replay import Replay
+from ocar_repro._errors import UsageError
 
 _OPTIONAL = ["scored_at_end_only", "needs_finishing", "finish_stream", "prediction_version"]
 
@@ -57,7 +58,7 @@ def as_learner(built: object, method: str) -> Learner:
     if isinstance(built, Learner):
         return built
     if not all(hasattr(built, name) for name in Learner.__abstractmethods__):
-        raise ValueError(
+        raise UsageError(
             f"{method} must return a Replay, or an object with observe, predict, "
             f"state_dict and load_state_dict, not {type(built).__name__}"
         )

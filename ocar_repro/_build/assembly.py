@@ -24,6 +24,7 @@ from ocar_repro._nn.kernels import use_kernels
 from ocar_repro._methods.buffer import Memory
 from ocar_repro._nn.networks import Classifier, copy_of
 from ocar_repro._build.own_network import split_off_head
+from ocar_repro._errors import UsageError
 
 
 def describe_network(model: nn.Module) -> str:
@@ -59,7 +60,7 @@ def _build_model(
             own = own.to(device)
         return split_off_head(own, example, classes)
     if not example.is_floating_point():
-        raise ValueError("the inputs are integers: make them uint8 or float, or pass a network")
+        raise UsageError("the inputs are integers: make them uint8 or float, or pass a network")
     if config.extras.freeze and len(shape) == 1:  # the inputs are features already
         return Classifier(nn.Identity(), shape[0], classes).to(device)
     model = preset_of(config.benchmark).network(shape, classes).to(device)
@@ -90,7 +91,7 @@ def build_setup(
         network = config.network.build
     size = config.extras.input_size
     if size and network is None:
-        raise ValueError("input_size resizes images for a network of your own: name one")
+        raise UsageError("input_size resizes images for a network of your own: name one")
     expects = config.network.expects if config.network else {}
     if expects or size:
         views = NetworkViews(views, expects, size)
@@ -126,7 +127,7 @@ def apply_method(config: Config, setup: Setup) -> Learner:
         learner = as_learner(config.method.build(setup, **config.hyperparameters), name)
     if setup.optimiser and not learner.uses_optimiser():
         asked = min(config.extras.changed().keys() & OF_THE_OPTIMISER)
-        raise ValueError(f"{name} has an update of its own, so {asked} cannot be set")
+        raise UsageError(f"{name} has an update of its own, so {asked} cannot be set")
     return learner
 
 

@@ -20,6 +20,7 @@ from ocar_repro._benchmarks.arrangement import Arrangement
 from ocar_repro._methods.methods import METHODS
 from ocar_repro._limits import Seed
 from ocar_repro._benchmarks.metrics import SCHEDULES
+from ocar_repro._errors import UsageError
 
 
 Network = nn.Module | Callable[[int], nn.Module]
@@ -72,7 +73,7 @@ class Config:
         "With the method's defaults for regression, wherever the user chose no value."
         if (defaults := self.method.regression) is None:
             able = (name for name in METHODS if find_method(name).regression is not None)
-            raise ValueError(
+            raise UsageError(
                 f"{self.method.name} only classifies: for regression use {', '.join(able)}"
             )
         kept = self.given | ({"lr"} if self.extras.optimizer == "adam" else set())
@@ -122,7 +123,7 @@ def _check_settings(settings: Settings, benchmark: str | None, method: Method) -
         key = choose(f"setting of {method.name}", typed, known)
         value = checked(key, text, known[key].annotation)
         if key in given and given[key] != value:
-            raise ValueError(f"{key} is set twice, to {given[key]} and to {value}: keep one")
+            raise UsageError(f"{key} is set twice, to {given[key]} and to {value}: keep one")
         given[key] = value
     return given
 
@@ -132,15 +133,15 @@ def _require_defaults(
 ) -> None:
     for name, p in own.items():
         if p.default is inspect.Parameter.empty and name not in values.keys() | TASK_KNOWLEDGE:
-            raise ValueError(f"{method.name} has no default for {name}: pass --set {name}=…")
+            raise UsageError(f"{method.name} has no default for {name}: pass --set {name}=…")
 
 
 def _require_no_stream(method: Method, shared: set[str], values: Mapping[str, Any]) -> None:
     "An online learner has no stream for the `shared` settings to arrange, and no tasks to know."
     if idle := shared & _OF_A_RUN:
-        raise ValueError(f"{min(idle)} is a setting of a run's stream, and here that is yours")
+        raise UsageError(f"{min(idle)} is a setting of a run's stream, and here that is yours")
     if unknown := [name for name in TASK_KNOWLEDGE if name in values and values[name] is None]:
-        raise ValueError(f"{method.name} has no default for {min(unknown)}: pass one")
+        raise UsageError(f"{method.name} has no default for {min(unknown)}: pass one")
 
 
 def configure(
@@ -157,7 +158,7 @@ def configure(
     preset = preset_of(benchmark)
     own = keywords(found.build, after=1)
     if reserved := _RESERVED & own.keys():
-        raise ValueError(f"{found.name} cannot have a hyperparameter named {min(reserved)}")
+        raise UsageError(f"{found.name} cannot have a hyperparameter named {min(reserved)}")
 
     values = _plain_defaults(own)
     values |= preset.tuned.get(found.name, {})

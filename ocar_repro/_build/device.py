@@ -8,6 +8,7 @@ import os
 import sys
 
 import torch
+from ocar_repro._errors import UsageError
 
 
 def _run_a_kernel(device: torch.device) -> None:
@@ -35,7 +36,7 @@ def choose_device(name: str | torch.device | None = None) -> torch.device:
         _run_a_kernel(device)
     except Exception as error:  # each backend fails in its own way
         present = ", ".join(["cpu", *(f"cuda:{i}" for i in range(torch.cuda.device_count()))])
-        raise ValueError(f"the device '{name}' is not available. Found: {present}") from error
+        raise UsageError(f"the device '{name}' is not available. Found: {present}") from error
     return device
 
 

@@ -14,6 +14,7 @@ from pydantic import Field
 
 from ocar_repro._benchmarks.arrangement import Arrangement
 from ocar_repro._limits import NonNegative, Side
+from ocar_repro._errors import UsageError
 
 
 ADAM_RATE = 1e-3  # a method's own default is one for SGD
@@ -33,10 +34,10 @@ class Extras(Arrangement):
 
     def __post_init__(self) -> None:
         if self.momentum and self.optimizer == "adam":
-            raise ValueError("momentum is a setting of optimizer=sgd: Adam has its own")
+            raise UsageError("momentum is a setting of optimizer=sgd: Adam has its own")
         unused = self.changed().keys() & {"disjoint_classes", "blurred_samples"}
         if unused and not self.blurry:
-            raise ValueError(f"{min(unused)} needs blurry=true")
+            raise UsageError(f"{min(unused)} needs blurry=true")
 
     def changed(self) -> dict[str, Any]:
         "The settings that differ from their defaults."

@@ -11,6 +11,7 @@ from typing import Any
 from ocar_repro._build.migrations import infer_model_spec, upgrade_checkpoint, upgrade_result
 from ocar_repro._data.labels import is_number
 from ocar_repro._files import load_tensors
+from ocar_repro._errors import UsageError
 
 RESULT_FORMAT = 1
 CHECKPOINT_FORMAT = 4
@@ -19,7 +20,7 @@ METRICS = ["acc", "aaa", "wc_acc", "probed_acc"]
 LEADING = ["benchmark", "method", "seed", "tasks", "eval", *METRICS]
 
 
-class ForeignFile(ValueError):
+class ForeignFile(UsageError):
     "A file that this package did not write."
 
 
@@ -28,12 +29,12 @@ def require_format(path: Path, contents: object, version: int, fields: list[str]
     if not isinstance(contents, dict) or type(contents.get("format")) is not int:
         raise ForeignFile(f"{path} was not written by ocar_repro")
     if contents["format"] not in range(1, version + 1):
-        raise ValueError(
+        raise UsageError(
             f"{path} has format {contents['format']!r} and this version reads {version}: "
             "upgrade ocar_repro"
         )
     if missing := [name for name in fields if name not in contents]:
-        raise ValueError(f"{path} is damaged: it lacks {', '.join(missing)}")
+        raise UsageError(f"{path} is damaged: it lacks {', '.join(missing)}")
     return contents
 
 
@@ -42,7 +43,7 @@ def read_result(path: Path) -> dict[str, Any]:
     try:
         contents = json.loads(path.read_bytes())
     except (ValueError, RecursionError) as error:
-        raise ValueError(f"{path} is damaged: {error}") from error
+        raise UsageError(f"{path} is damaged: {error}") from error
     result = require_format(path, contents, RESULT_FORMAT, [*LEADING, "config", "data"])
     upgrade_result(result)
     return result

@@ -13,6 +13,7 @@ from typing import Any
 
 from ocar_repro._benchmarks.metrics import transfer
 from ocar_repro._build.config import Config
+from ocar_repro._errors import UsageError
 
 
 def _rename_blurry(config: Any) -> None:
@@ -47,7 +48,7 @@ def upgrade_checkpoint(checkpoint: dict[str, Any]) -> None:
 def infer_model_spec(state: dict[str, Any], names: list[Any], file: Path) -> dict[str, Any]:
     "The model spec of a checkpoint that has none, from its learner's `state` and class `names`."
     if not {"labels", "memory", "model"} <= state.keys() or len(names) != len(state["labels"]):
-        raise ValueError(f"{file} does not name its classes: continue its run for a batch or more")
+        raise UsageError(f"{file} does not name its classes: continue its run for a batch or more")
     inputs = state["memory"]["images"]
     return {
         "shape": inputs.shape[1:],

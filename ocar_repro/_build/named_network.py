@@ -23,6 +23,7 @@ from ocar_repro._methods.baselines.distortions import grey
 from ocar_repro._nn.augment import Views
 from ocar_repro._nn.inference import extract_features
 from ocar_repro._nn.networks import use_channels_last
+from ocar_repro._errors import UsageError
 
 
 @dataclass(frozen=True)
@@ -71,7 +72,7 @@ def _with_linear_head(network: Any, classes: int, pretrained: bool) -> nn.Module
     if is_trained and not torch.allclose(
         extract_features(joined, x, torch.clone), before, atol=1e-3
     ):
-        raise ValueError(
+        raise UsageError(
             "its trained head is not one Linear, and cannot be kept: leave out classes"
         )
     return joined
@@ -81,17 +82,17 @@ def _from_timm(name: str, pretrained: bool, classes: int) -> nn.Module:
     try:
         import timm
     except ImportError:
-        raise ValueError(f"timm:{name} needs timm: pip install timm") from None
+        raise UsageError(f"timm:{name} needs timm: pip install timm") from None
     try:
         network: nn.Module = timm.create_model(name, pretrained=pretrained, num_classes=classes)
         network = _with_linear_head(network, classes, pretrained)
     except Exception as error:  # the hub and the network each fail in their own way
         if timm.is_model(name) or ":" in name:
             reason = str(error).strip().partition("\n")[0]
-            raise ValueError(f"cannot load timm:{name}: {reason}") from error
+            raise UsageError(f"cannot load timm:{name}: {reason}") from error
         nearest = " or ".join(difflib.get_close_matches(name, timm.list_pretrained()))
         hint = f" Did you mean {nearest}?" if nearest else ""
-        raise ValueError(f"timm has no model {name!r}.{hint}") from error
+        raise UsageError(f"timm has no model {name!r}.{hint}") from error
     use_channels_last(network)
     return network
 
@@ -100,7 +101,7 @@ def find_network(text: str, pretrained: bool = True) -> NamedNetwork:
     "The network that `text` names: `timm:NAME`, or `file.py:function` or `package:function`."
     source, colon, name = (part.strip() for part in text.partition(":"))
     if not (colon and name):
-        raise ValueError(f"write the network as timm:NAME or file.py:function, not {text!r}")
+        raise UsageError(f"write the network as timm:NAME or file.py:function, not {text!r}")
     build: Callable[[int], nn.Module]
     if source.lower() == "timm":
         recorded = f"timm:{name}"

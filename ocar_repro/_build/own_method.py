@@ -23,6 +23,7 @@ from typing import Any
 from ocar_repro._build.settings import choose
 from ocar_repro._methods.methods import METHODS
 from ocar_repro._methods.setup import method as method_decorator
+from ocar_repro._errors import UsageError
 
 
 @dataclass(frozen=True)
@@ -83,7 +84,7 @@ def _import(where: str) -> types.ModuleType:
         frames = traceback.extract_tb(error.__traceback__)
         lines = [f", line {frame.lineno}" for frame in frames if frame.filename == str(path)]
         place = where + "".join(lines[-1:])
-        raise ValueError(f"cannot load {place}: {type(error).__name__}: {error}") from error
+        raise UsageError(f"cannot load {place}: {type(error).__name__}: {error}") from error
 
 
 def find_method(method: str | Callable[..., Any]) -> Method:
@@ -94,7 +95,7 @@ def find_method(method: str | Callable[..., Any]) -> Method:
         return Method(name, method, _digest(lambda: inspect.getsource(method)))
     where, colon, name = str(method).strip().rpartition(":")
     if name.lower().endswith(".py"):
-        raise ValueError(f"name the function too, as in {method}:my_method")
+        raise UsageError(f"name the function too, as in {method}:my_method")
     if not colon:
         name = choose("method", name, METHODS)
         return Method(name, METHODS[name])
@@ -105,6 +106,6 @@ def find_method(method: str | Callable[..., Any]) -> Method:
             for key, value in vars(module).items()
             if inspect.isfunction(value) and value is not method_decorator and key[0] != "_"
         ]
-        raise ValueError(f"{where} has no function {name!r}. It has: {', '.join(own) or 'none'}")
+        raise UsageError(f"{where} has no function {name!r}. It has: {', '.join(own) or 'none'}")
     code = _digest(lambda: importlib.util.decode_source(Path(module.__file__ or "").read_bytes()))
     return Method(re.split(r"[/\\]", where)[-1] + f":{name}", build, code)

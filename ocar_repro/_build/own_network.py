@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from ocar_repro._curvature.outputs import find_logits
 from ocar_repro._nn.inference import evaluating
 from ocar_repro._nn.networks import Classifier, copy_of
+from ocar_repro._errors import UsageError
 
 
 _ENDING = (
@@ -27,9 +28,9 @@ def _main_logits(output: Any) -> Tensor:
     try:
         (logits,) = find_logits(output, main_only=True)
     except TypeError:
-        raise ValueError(_ENDING) from None
+        raise UsageError(_ENDING) from None
     if logits.ndim != 2:
-        raise ValueError(_ENDING)
+        raise UsageError(_ENDING)
     return logits
 
 
@@ -78,7 +79,7 @@ def _find_head(body: nn.Module, example: Tensor) -> tuple[str, bool]:
         output = body(example)
     except (RuntimeError, TypeError, IndexError, AssertionError) as error:
         shape = tuple(example.shape)
-        raise ValueError(f"the network cannot take a batch of shape {shape}: {error}") from error
+        raise UsageError(f"the network cannot take a batch of shape {shape}: {error}") from error
     for hook in hooks:
         hook.remove()
     logits = _main_logits(output)
@@ -88,7 +89,7 @@ def _find_head(body: nn.Module, example: Tensor) -> tuple[str, bool]:
             return linears[layer], True
         if y.shape == logits.shape and is_single and _only_rescales(body, layer, example, y.shape):
             return linears[layer], False
-    raise ValueError(_ENDING)
+    raise UsageError(_ENDING)
 
 
 def _set_training_modes(body: nn.Module) -> None:
@@ -127,12 +128,12 @@ def _densify(parameter: Tensor) -> None:
 def split_off_head(network: nn.Module, example: Tensor, classes: int) -> Classifier:
     "A `Classifier` that shares the weights of `network`, which can take the batch `example`."
     if not isinstance(network, nn.Module) or isinstance(network, torch.jit.ScriptModule):
-        raise ValueError(f"the network must be a plain nn.Module, not a {type(network).__name__}")
+        raise UsageError(f"the network must be a plain nn.Module, not a {type(network).__name__}")
     if any(map(nn.parameter.is_lazy, network.parameters())):
         with evaluating(network), torch.no_grad():
             network(example.contiguous())
     if not any(parameter.requires_grad for parameter in network.parameters()):
-        raise ValueError("every parameter of the network is frozen: leave at least the head free")
+        raise UsageError("every parameter of the network is frozen: leave at least the head free")
     body = copy_of(network, shared=(*network.parameters(), *network.buffers()))
     body.register_forward_pre_hook(_contiguous)
     with evaluating(body):
@@ -141,7 +142,7 @@ def split_off_head(network: nn.Module, example: Tensor, classes: int) -> Classif
     head = body.get_submodule(name)
     assert isinstance(head, nn.Linear)
     if head.out_features < classes:
-        raise ValueError(f"the network has {head.out_features} outputs, for {classes} classes")
+        raise UsageError(f"the network has {head.out_features} outputs, for {classes} classes")
     for parameter in body.parameters():
         if parameter.requires_grad:  # an embedding may give sparse gradients
             parameter.register_post_accumulate_grad_hook(_densify)
@@ -155,3 +156,9 @@ def split_off_head(network: nn.Module, example: Tensor, classes: int) -> Classif
         model = _Whole(_InputOf(body, name), head.in_features, classes)
     model.head = head
     return model
+
+
+def has_finite_weights(model: nn.Module) -> Tensor:
+    "Whether `model` is free of NaN and infinity. The answer stays on the device."
+    weights = [w for w in model.state_dict().values() if isinstance(w, Tensor)]
+    return torch.stack([w.isfinite().all() for w in weights]).all()

@@ -23,6 +23,7 @@ from ocar_repro._methods.growth import resize_head
 from ocar_repro._methods.methods import METHODS
 from ocar_repro._methods.setup import Setup
 from ocar_repro._nn.networks import Classifier, copy_of
+from ocar_repro._errors import UsageError
 
 _MAY_CHANGE = {"lr", "trust", "passes", "batch_size", "replay_size", "balance", "distill_weight"}
 _MAY_CHANGE |= {"refresh_every", "refit_every", "average_rate", "look_back", "new_weight"}
@@ -33,7 +34,7 @@ def as_network(model: nn.Module | str) -> NamedNetwork:
     if isinstance(model, str):
         return find_network(model)
     if not isinstance(model, nn.Module):
-        raise ValueError(f'the model must be an nn.Module or "timm:NAME", not {model!r:.60}')
+        raise UsageError(f'the model must be an nn.Module or "timm:NAME", not {model!r:.60}')
     return NamedNetwork("own", partial(_itself, model), expected_by(model))
 
 
@@ -58,16 +59,16 @@ def saved_config(
     elif model is not None and name:
         network = as_network(model)
     elif name:
-        raise ValueError("this learner has a network of your own: pass it again (--network)")
+        raise UsageError("this learner has a network of your own: pass it again (--network)")
     elif model is not None:
-        raise ValueError("this run trained one of our networks, so it takes no other")
+        raise UsageError("this run trained one of our networks, so it takes no other")
     if network:
         network = replace(network, expects=saved["blueprint"]["expects"])
     is_ours = flat["method"] in METHODS and "method_code" not in flat
     if not is_ours and method is None:
-        raise ValueError(f"this learner has your own method {flat['method']}: pass it (--method)")
+        raise UsageError(f"this learner has your own method {flat['method']}: pass it (--method)")
     if is_ours and method is not None and find_method(method).name != flat["method"]:
-        raise ValueError(f"this learner's method is {flat['method']}, and cannot be changed")
+        raise UsageError(f"this learner's method is {flat['method']}, and cannot be changed")
     method = method or flat["method"]
     known = known_settings(flat["benchmark"], find_method(method))
     settings = {k: v for k, v in flat.items() if k in known and k != "class_order"}
@@ -75,7 +76,7 @@ def saved_config(
     for typed, value in changes.items():
         if (key := choose("setting", typed, known)) not in _MAY_CHANGE:
             free = ", ".join(name for name in known if name in _MAY_CHANGE)
-            raise ValueError(f"{key} cannot change once a learner has learnt. These can: {free}")
+            raise UsageError(f"{key} cannot change once a learner has learnt. These can: {free}")
         settings[key] = value
     config = configure(flat["benchmark"], method, flat["seed"], settings=settings, network=network)
     return upgrade_config(config, flat)
@@ -88,11 +89,11 @@ def _require_same_shapes(model: Classifier, weights: Mapping[str, Any]) -> None:
     for name in sorted(ours.keys() | weights.keys()):
         shown = name.removeprefix("features.").removeprefix("network.")
         if (name in ours) != (name in weights):
-            raise ValueError(f"the model is not the saved one: only one of them has {shown}")
+            raise UsageError(f"the model is not the saved one: only one of them has {shown}")
         if isinstance(own := ours[name], Tensor):
             axes = slice(1 if own in head else 0, None)
             if own.shape[axes] != (shape := weights[name].shape)[axes]:
-                raise ValueError(
+                raise UsageError(
                     f"the model is not the saved one: its {shown} has the shape "
                     f"{tuple(own.shape)}, not {tuple(shape)}"
                 )
@@ -106,7 +107,7 @@ def _require_same_function(
     twin.load_state_dict(weights)
     now = fingerprint(twin, setup.views, *saved_form(model_spec), setup.device)
     if not compute_alike(model_spec["fingerprint"], now):
-        raise ValueError(
+        raise UsageError(
             "the model has the saved one's shapes, but computes something else with its "
             "weights. If you changed it on purpose, pass check_network=False"
         )

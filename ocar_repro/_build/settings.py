@@ -14,6 +14,7 @@ from contextlib import suppress
 from typing import Any, Literal, get_args, get_origin
 
 from pydantic import PydanticUserError, TypeAdapter, ValidationError
+from ocar_repro._errors import UsageError
 
 
 Settings = Mapping[str, Any] | Iterable[str] | None
@@ -37,7 +38,7 @@ def choose(kind: str, name: object, known: Iterable[str]) -> str:
         return names[typed]
     nearest = " or ".join(names[match] for match in difflib.get_close_matches(typed, names))
     hint = f" Did you mean {nearest}?" if nearest else ""
-    raise ValueError(f"unknown {kind} {name!r}.{hint} Choose from: {', '.join(options)}")
+    raise UsageError(f"unknown {kind} {name!r}.{hint} Choose from: {', '.join(options)}")
 
 
 def checked(name: str, value: Any, annotation: Any) -> Any:
@@ -48,10 +49,10 @@ def checked(name: str, value: Any, annotation: Any) -> Any:
     # As text, so that True is not taken for 1 and NumPy's numbers are understood.
     text: Any = str(value.tolist() if getattr(value, "ndim", 0) else value).strip()
     if len(text) > LONGEST_VALUE:
-        raise ValueError(f"bad value of {name}: it is over {LONGEST_VALUE:,} characters long")
+        raise UsageError(f"bad value of {name}: it is over {LONGEST_VALUE:,} characters long")
     if re.fullmatch(r"\d+,\d+", text) and annotation is not str and name != "class_order":
         reason = "write numbers without a comma, and with a point for decimals"
-        raise ValueError(f"bad value {name}={value}: {reason}")
+        raise UsageError(f"bad value {name}={value}: {reason}")
     if annotation is Any or (annotation is not str and text.startswith(("(", "[", "{", "None"))):
         with suppress(ValueError, SyntaxError, RecursionError, MemoryError):
             text = ast.literal_eval(text)
@@ -62,7 +63,7 @@ def checked(name: str, value: Any, annotation: Any) -> Any:
         reason = error.errors()[-1]["msg"].replace("Input", "it")
     except (PydanticUserError, TypeError, ValueError):
         reason = "a setting must be a finite number, a text, a truth value or a list of those"
-    raise ValueError(f"bad value {name}={value}: {reason}")
+    raise UsageError(f"bad value {name}={value}: {reason}")
 
 
 def keywords(
@@ -91,5 +92,5 @@ def pairs(settings: Settings) -> Iterator[tuple[str, Any]]:
     for text in settings.split() if isinstance(settings, str) else settings or ():
         key, equals, value = text.partition("=")
         if not equals:
-            raise ValueError(f"a setting is written key=value, not {text!r}")
+            raise UsageError(f"a setting is written key=value, not {text!r}")
         yield key, value

@@ -13,6 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+from ocar_repro._errors import UsageError
 
 
 class _CheckedLookups(TorchFunctionMode):
@@ -32,4 +33,4 @@ def checking_tokens(inputs: Tensor) -> Iterator[None]:
             yield
     except IndexError as error:
         span = f"{int(inputs.min())} to {int(inputs.max())}"
-        raise ValueError(f"x holds {span}, beyond the network's embedding, {error}") from error
+        raise UsageError(f"x holds {span}, beyond the network's embedding, {error}") from error

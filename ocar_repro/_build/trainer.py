@@ -5,8 +5,7 @@ Neither trains by itself, so the same batches give the same weights in both.
 """
 
 import copy
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any
 
@@ -24,6 +23,8 @@ from ocar_repro._files import require_plain
 from ocar_repro._methods.growth import resize_head
 from ocar_repro._methods.setup import Setup
 from ocar_repro._nn.inference import extract_features
+from ocar_repro._build.seeding import seeded
+from ocar_repro._build.own_network import has_finite_weights
 from ocar_repro._nn.scaling import Scaler, fits_already, takes_any_units
 from ocar_repro._build.tokens import checking_tokens
 
@@ -89,22 +90,9 @@ class Trainer:
         if self.config.method.code:
             grow_attributes(self.learner, outputs)
 
-    @contextmanager
-    def seeded(self, moment: str) -> Iterator[None]:
-        """Seed the global generators for this `moment`, and put them back afterwards.
-
-        Dropout and a user's method draw from them, and the user's own draws must not shift.
-        """
-        seed = generator_for(self.config.seed, moment).initial_seed()
-        kind = self.device.type
-        others = [] if kind == "cpu" else [self.device]
-        with torch.random.fork_rng(others, device_type=kind if others else "cuda"):
-            torch.default_generator.manual_seed(seed)
-            for device in others:
-                module = torch.get_device_module(device)
-                with module.device(device) if kind != "mps" else nullcontext():  # it has only one
-                    module.manual_seed(seed)
-            yield
+    def seeded(self, moment: str) -> AbstractContextManager[None]:
+        "A block whose random draws depend only on the seed and the `moment`."
+        return seeded(generator_for(self.config.seed, moment).initial_seed(), self.device)
 
     def observe(self, inputs: Tensor, labels: Tensor, batch: int) -> Tensor:
         "Learn from the `batch`-th batch. Returns whether its loss is finite, on the device."
@@ -164,8 +152,7 @@ class Trainer:
 
     def has_finite_weights(self) -> Tensor:
         "Whether the network is free of NaN and infinity. The answer stays on the device."
-        weights = [w for w in self.setup.model.state_dict().values() if isinstance(w, Tensor)]
-        return torch.stack([w.isfinite().all() for w in weights]).all()
+        return has_finite_weights(self.setup.model)
 
     def learner_state(self) -> dict[str, Any]:
         "The learner's `state_dict`, unless it holds something that could not be loaded again."

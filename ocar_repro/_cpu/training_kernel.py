@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from torch.autograd import forward_ad
 
 from .compiler import THREADED, address, load_kernel
+from .._errors import UsageError
 
 # %% ../../nbs/9_source/02_cpu/03_training_kernel.ipynb #ea75bda2
 _FEWEST_IMAGES = {"all": 8, "large": 64, "none": math.inf}
@@ -27,7 +28,7 @@ def served_steps() -> str:
     "The value of `OCAR_KERNELS`: all, large or none."
     steps = os.environ.get("OCAR_KERNELS", "").lower() or "all"
     if steps not in _FEWEST_IMAGES:
-        raise ValueError(f"OCAR_KERNELS must be all, large or none, not {steps!r}")
+        raise UsageError(f"OCAR_KERNELS must be all, large or none, not {steps!r}")
     return steps
 
 

@@ -25,6 +25,7 @@ from ocar_repro._curvature.tracing import (
     sources,
     walk,
 )
+from .._errors import UsageError
 
 # %% ../../nbs/9_source/04_curvature/13_checks.ipynb #348efb72
 _LONGEST_SIDE = 65_536  # 18 GB with its inverse on a CPU, and 34 on a GPU
@@ -46,13 +47,13 @@ def check_options(options: Mapping[str, Any]) -> None:
         except TypeError:
             valid = False
         if not valid:
-            raise ValueError(f"{name} must be {rule}, not {options[name]!r}")
+            raise UsageError(f"{name} must be {rule}, not {options[name]!r}")
 
 
 def check_seed(seed: object) -> None:
     "Refuse a seed that a generator cannot take."
     if seed is not None and not (isinstance(seed, int) and -(2**63) <= seed < 2**64):
-        raise ValueError(f"seed must be an int of at most 64 bits, not {seed!r}")
+        raise UsageError(f"seed must be an int of at most 64 bits, not {seed!r}")
 
 
 def check_sizes(blocks: Mapping[str, Block], max_size: int) -> None:
@@ -62,7 +63,7 @@ def check_sizes(blocks: Mapping[str, Block], max_size: int) -> None:
     for name, block in blocks.items():
         for side in block.shape[1:]:
             if _LONGEST_SIDE < side <= max_size:
-                raise ValueError(
+                raise UsageError(
                     f"layer {name!r} would need a full factor of side {side:,}, and the limit is "
                     f"{_LONGEST_SIDE:,}: lower max_factor_size"
                 )
@@ -71,7 +72,7 @@ def check_sizes(blocks: Mapping[str, Block], max_size: int) -> None:
 def check_passes(outputs: int) -> None:
     "Refuse an exact Fisher that takes too many backward passes."
     if outputs > _MOST_PASSES:
-        raise ValueError(
+        raise UsageError(
             f"fisher='exact' would take {outputs:,} backward passes, and the limit is "
             f"{_MOST_PASSES:,}: use fisher='probe'"
         )
@@ -91,14 +92,14 @@ def check_layers(model: nn.Module, stored: Mapping[str, Curvature | Sums]) -> No
         if name in layers and _is_wrapped(layers[name]):  # since those factors were made
             continue
         if (weight := weights.get(name)) is None:
-            raise ValueError(f"the state has factors for {name!r}, which is no layer of this model")
+            raise UsageError(f"the state has factors for {name!r}, which is no layer of this model")
         shape = weight.T.shape if is_transposed(layers[name]) else weight.shape
         outputs, columns = factors.G.shape.numel(), factors.A.shape[1]
         biases = columns - shape[1:].numel()
         # A head may have grown since its last update, and a frozen weight has no columns.
         sharers = sum(other is weight for other in weights.values())
         if outputs > shape[0] or not (0 <= biases <= sharers or columns <= sharers):
-            raise ValueError(
+            raise UsageError(
                 f"the factors of {name!r} are for {outputs} outputs and {columns} inputs, "
                 f"but its weight has shape {tuple(weight.shape)}"
             )
@@ -121,7 +122,7 @@ def check_likelihood(
     last, *others = last_operations(logits) or {""}
     harmless = last == "LogSoftmax" and likelihood == "categorical"  # a softmax undoes it
     if last in _SQUASHED and not others and not harmless:
-        raise ValueError(
+        raise UsageError(
             f"these outputs come from a {last}: pass the logits before it, with "
             f"likelihood={_SQUASHED[last]!r}, or use likelihood='gaussian' for a squared error"
         )
@@ -132,13 +133,13 @@ def check_likelihood(
     misplaced, was_cut = follow_last_axis(logits, calls)
     single = "likelihood='bernoulli' (yes or no) or likelihood='gaussian' (regression)"
     if misplaced and guessed_axis and logits.ndim > 2:
-        raise ValueError(
+        raise UsageError(
             f"the last axis of the logits {tuple(logits.shape)} runs over positions, not classes: "
             f"give class_axis (1 for N, C, H, W), or for one output at each position use {single}"
         )
     # One column cut from a wider head is a stream that has shown one class so far.
     if (misplaced and guessed_axis) or (logits.shape[-1] == 1 and not was_cut):
-        raise ValueError(
+        raise UsageError(
             f"a softmax needs several outputs, and the model has one: use {single}. "
             "For a head that has one class so far, give class_axis=1"
         )
@@ -188,7 +189,7 @@ def require_calls(
     "Refuse logits whose layers were not traced, and say why."
     covered = {layer for block in blocks.values() for layer in block.layers}
     if not any(call.layer in covered for call in calls):
-        raise ValueError(
+        raise UsageError(
             "these logits passed through no trainable Linear or convolution of the model: "
             + _why_no_call(tracer, logits, blocks)
         )
@@ -197,7 +198,7 @@ def require_calls(
     compiled = _compiled_parameters(logits) if unseen else set()
     for name, block in unseen.items():
         if not compiled.isdisjoint(block.parameters):
-            raise ValueError(
+            raise UsageError(
                 f"torch.compile hides layer {name!r} from KFAC: make the KFAC before the compiled "
                 "code first runs, or call torch.compiler.reset(). If that code uses the layer's "
                 "weights without calling it, leave it uncompiled"

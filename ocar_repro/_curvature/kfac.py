@@ -21,6 +21,7 @@ from .distributed import pool_, unnoticed_by
 from .gathering import gather
 from .outputs import logits_in, read_predictions
 from .tracing import Tracer
+from .._errors import UsageError
 from .._gpu.host import is_recorded, on_host
 from .._gpu.precision import full_precision
 
@@ -202,7 +203,7 @@ class KFACReader(KFACEstimator):
 def _attributes_in(stored: Mapping[str, Any]) -> dict[str, Any]:
     "A KFAC's attributes, from its `state_dict`."
     if (version := stored.get("format")) not in range(1, state.STATE_FORMAT + 1):
-        raise ValueError(
+        raise UsageError(
             f"expected a KFAC state of format {state.STATE_FORMAT} or earlier, found {version}"
         )
     try:
@@ -216,7 +217,7 @@ def _attributes_in(stored: Mapping[str, Any]) -> dict[str, Any]:
         }
         attributes["_generator"] = torch.Generator().set_state(stored["random"].cpu())
     except (KeyError, TypeError) as error:
-        raise ValueError(f"the KFAC state is incomplete: {error}") from error
+        raise UsageError(f"the KFAC state is incomplete: {error}") from error
     return attributes | {"_previews": {}}
 
 # %% ../../nbs/9_source/04_curvature/07_kfac.ipynb #52ad35fa

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.optim.sgd import sgd
 
 from .kfac import KFAC
+from .._errors import UsageError
 
 # %% ../../nbs/9_source/04_curvature/17_optimizer.ipynb #ffc39233
 def require_number(name: str, value: Any, *, may_be_zero: bool = False) -> float:
@@ -21,14 +22,14 @@ def require_number(name: str, value: Any, *, may_be_zero: bool = False) -> float
     is_number = isinstance(value, Real) or (isinstance(value, Tensor) and value.numel() == 1)
     if not (is_number and (0 < value < math.inf or (may_be_zero and value == 0))):
         least = "at least 0" if may_be_zero else "positive"
-        raise ValueError(f"{name} must be {least} and finite, not {value!r}")
+        raise UsageError(f"{name} must be {least} and finite, not {value!r}")
     return float(value)
 
 
 def require_new(new: Any, rows: int) -> int:
     "How many of a batch's `rows` are new: all of them, unless `new` says otherwise."
     if new is not None and not (isinstance(new, Integral) and 0 <= int(new) <= rows):
-        raise ValueError(f"new must be the number of new rows, from 0 to {rows}, not {new!r:.40}")
+        raise UsageError(f"new must be the number of new rows, from 0 to {rows}, not {new!r:.40}")
     return rows if new is None else int(new)
 
 
@@ -37,7 +38,7 @@ def require_mask(mask: Any, rows: int) -> Tensor | None:
     if mask is None:
         return None
     if (tensor := torch.as_tensor(mask)).shape[:1] != (rows,):
-        raise ValueError(f"mask has shape {tuple(tensor.shape)}, but the logits have {rows} rows")
+        raise UsageError(f"mask has shape {tuple(tensor.shape)}, but the logits have {rows} rows")
     return tensor
 
 
@@ -166,7 +167,7 @@ class OCARBase(ModelSGD):
     def _class_counts(self, logits: Tensor, classes: int | None) -> tuple[float, float]:
         "How many classes have been seen, and how many a task has."
         if self.classes_per_task is None:
-            raise ValueError(
+            raise UsageError(
                 "how much should a replayed row weigh? Give the optimiser classes_per_task, or "
                 "give update a replay_weight (1 weighs it as a new row)"
             )
@@ -187,7 +188,7 @@ class OCARBase(ModelSGD):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         "Go on from `state_dict`, hyperparameters included. If it is refused, nothing changes."
         if (ocar := state_dict.get("ocar", {})).get("format") != 1:
-            raise ValueError("expected the state of an OCAROptimizer, in format 1")
+            raise UsageError("expected the state of an OCAROptimizer, in format 1")
         before = super().state_dict()
         super().load_state_dict(state_dict)
         try:

@@ -16,6 +16,7 @@ from .fisher import OutputFisher
 from .gathering import widened
 from .padding import Padding
 from .tracing import Call
+from .._errors import UsageError
 from .._gpu.host import upload
 
 # %% ../../nbs/9_source/04_curvature/08_outputs.ipynb #e079a3ae
@@ -27,11 +28,11 @@ def _key_of_logits(output: Mapping[Any, Any], main_only: bool) -> Any:
     keys = list(output)
     if main_only:
         if len(keys) != 1:
-            raise ValueError(f"the network returns {keys}: call its logits 'logits'")
+            raise UsageError(f"the network returns {keys}: call its logits 'logits'")
         return keys[0]
     tensors = [key for key, value in output.items() if isinstance(value, Tensor) and value.ndim]
     if len(tensors) != 1:
-        raise ValueError(f"which entry of this dict holds the logits? Pass one of {keys}")
+        raise UsageError(f"which entry of this dict holds the logits? Pass one of {keys}")
     return tensors[0]
 
 
@@ -64,25 +65,25 @@ def logits_in(output: Any, class_axis: int | None) -> Tensor:
     parts = find_logits(output)
     shapes = ", ".join(str(tuple(part.shape)) for part in parts) or "nothing"
     if not any(part.numel() for part in parts) or any(part.ndim == 0 for part in parts):
-        raise ValueError(f"expected logits of shape (samples, outputs), got {shapes}")
+        raise UsageError(f"expected logits of shape (samples, outputs), got {shapes}")
     if all(part.grad_fn is None for part in parts):
-        raise ValueError(
+        raise UsageError(
             "the logits have no graph: they were detached or made under no_grad, "
             "or the whole model is frozen"
         )
     if any(part.is_complex() for part in parts):
-        raise ValueError("expected real logits, got complex ones")
+        raise UsageError("expected real logits, got complex ones")
     with torch.enable_grad():
         if class_axis is not None:
             if not all(class_axis in range(-part.ndim, part.ndim) for part in parts):
-                raise ValueError(f"class_axis={class_axis!r} is no axis of the logits {shapes}")
+                raise UsageError(f"class_axis={class_axis!r} is no axis of the logits {shapes}")
             parts = [
                 part if class_axis in (-1, part.ndim - 1) else part.movedim(class_axis, -1)
                 for part in parts
             ]
         if len({part.shape[1:] for part in parts}) > 1:  # sequences of several lengths
             if len({part.shape[-1] for part in parts}) > 1 or any(p.ndim == 1 for p in parts):
-                raise ValueError(
+                raise UsageError(
                     f"logits of shapes {shapes} cannot be joined: pass the logits alone, "
                     "and call update once for each head"
                 )
@@ -101,7 +102,7 @@ def _spread(weights: Tensor, shape: torch.Size, calls: list[Call]) -> Tensor:
     fits = any(math.prod(call.positions) == weights.numel() for call in calls)
     if weights.shape[: len(shape)] == shape and fits:  # one prediction for each padded sequence
         return weights.flatten(len(shape)).amax(-1)
-    raise ValueError(
+    raise UsageError(
         f"weights have shape {tuple(weights.shape)}, but the predictions {tuple(shape)}"
     )
 

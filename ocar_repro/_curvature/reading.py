@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from .._cpu.bands import Bands, Symmetric
 from .blocks import Block, Curvature
 from .factors import Conv
+from .._errors import UsageError
 from .._gpu.precision import full_precision
 
 # %% ../../nbs/9_source/04_curvature/16_reading.ipynb #97df61c2
@@ -96,14 +97,14 @@ def _names_in(vector: Mapping[str, Tensor], model: nn.Module) -> dict[Tensor, st
     names: dict[Tensor, str] = {}
     for name, part in vector.items():
         if (p := parameters.get(name)) is None:
-            raise ValueError(f"{name!r} is not among the model's named_parameters()")
+            raise UsageError(f"{name!r} is not among the model's named_parameters()")
         if not (isinstance(part, Tensor) and part.is_floating_point()):
             raise TypeError(f"the vector's {name!r} must be a tensor of floats, not {part!r:.40}")
         if (part.shape, part.device) != (p.shape, p.device):
-            raise ValueError(
+            raise UsageError(
                 f"the vector's {name!r} has shape {tuple(part.shape)} on {part.device}, "
                 f"but the parameter has {tuple(p.shape)} on {p.device}"
             )
         if names.setdefault(p, name) != name:
-            raise ValueError(f"{names[p]!r} and {name!r} are the same parameter: give only one")
+            raise UsageError(f"{names[p]!r} and {name!r} are the same parameter: give only one")
     return names

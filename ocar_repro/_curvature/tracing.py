@@ -19,6 +19,7 @@ from torch.utils.hooks import RemovableHandle
 from .checkpointing import SavedInput, saved_tensors_are_hooked
 from .factors import Conv, Layer
 from .hooks import hook_after, hook_before, unhook
+from .._errors import UsageError
 
 # %% ../../nbs/9_source/04_curvature/04_tracing.ipynb #27397930
 _FORWARDS = {kind.forward for kind in get_args(Layer)}
@@ -127,7 +128,7 @@ class _Note:
         if self.input._version != self.version:
             raise RuntimeError(f"the input of {self.layer} was overwritten after it ran")
         if self.input.is_nested:
-            raise ValueError("KFAC cannot read nested tensors: pad them, and pass the mask")
+            raise UsageError("KFAC cannot read nested tensors: pad them, and pass the mask")
         return self.input if self.input.layout == torch.strided else self.input.to_dense()
 
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ocar_repro._data.frames import as_column, as_frame, unmasked
+from ocar_repro._errors import UsageError
 
 _LARGEST_INPUT = 1e12  # K-FAC sums squares of the inputs, which must stay finite in float32
 
@@ -23,7 +24,7 @@ def as_tensor(values: Any, what: str) -> Tensor:
         return torch.from_numpy(array.astype(float) if array.dtype == object else array)
     except (ValueError, TypeError, RuntimeError) as error:
         kind = type(values).__name__
-        raise ValueError(f"{what} must be numbers of one shape, and this {kind} is not") from error
+        raise UsageError(f"{what} must be numbers of one shape, and this {kind} is not") from error
 
 
 def as_list(y: Any) -> list[Any]:
@@ -33,7 +34,7 @@ def as_list(y: Any) -> list[Any]:
     if hasattr(values, "tolist"):
         values = values.tolist()
     if not isinstance(values, list | tuple | range):
-        raise ValueError(f"y must have a label for each sample, as in [{values!r:.40}]")
+        raise UsageError(f"y must have a label for each sample, as in [{values!r:.40}]")
     return [v[0] if isinstance(v, list | tuple) and len(v) == 1 else v for v in values]
 
 
@@ -42,12 +43,12 @@ def require_bounded(
 ) -> None:
     "Refuse values that are complex, NaN or not below `largest` in size, and name the first."
     if values.is_complex():
-        raise ValueError(f"{what} holds complex numbers")
+        raise UsageError(f"{what} holds complex numbers")
     if values.is_floating_point() and values.numel() and not float(values.abs().max()) < largest:
         place = (~(values.abs().float() < largest)).nonzero()[0].tolist()
         if columns:
             what = f"the column {columns[place[1]]!r} of {what}"
-        raise ValueError(
+        raise UsageError(
             f"sample {place[0]} of {what} holds {values[tuple(place)].item():g}: "
             f"values must be finite and below {largest:g} in size"
         )

@@ -26,6 +26,7 @@ from ocar_repro._benchmarks.datasets import Dataset
 from ocar_repro._data.downloads import OWN_IMAGES, Source, unreadable
 from ocar_repro._data.images import decode_split
 from ocar_repro._data.listing import list_splits
+from ocar_repro._errors import UsageError
 
 _HUB = (
     "https://huggingface.co/datasets/uoft-cs/cifar100/resolve/"
@@ -130,7 +131,7 @@ def _read_parquet(
         for row, cell in enumerate(cells):
             with Image.open(io.BytesIO(cell["bytes"])) as image:
                 if image.size != (32, 32) or not 0 <= labels[row] < classes:
-                    raise ValueError(f"row {row} is not one of CIFAR-{classes}'s images")
+                    raise UsageError(f"row {row} is not one of CIFAR-{classes}'s images")
                 images[row] = np.asarray(image.convert("RGB"))
         return images, labels, [cell.get("path") or "" for cell in cells]
     except Exception as error:  # damaged bytes can raise almost anything
@@ -164,7 +165,7 @@ def _from_parquet(place: Path) -> tuple[list[Any], list[str]]:
         splits += [images[order], labels[order]]
     present = np.unique(splits[1])
     if not np.isin(splits[3], present).all():
-        raise ValueError(f"{place} has classes with test images but no training images")
+        raise UsageError(f"{place} has classes with test images but no training images")
     splits[1::2] = [present.searchsorted(labels) for labels in splits[1::2]]
     return list(map(torch.from_numpy, splits)), shipped["classes"][present].tolist()
 
@@ -184,7 +185,7 @@ def from_folders(place: Path, source: Source = SOURCE) -> tuple[list[Any], list[
             *decode_split(place / "test", test, list(train), 32, resize=False),
         ], list(train)
     except ValueError as error:
-        raise ValueError(f"{error}. This was read as {source.title}. {OWN_IMAGES}") from error
+        raise UsageError(f"{error}. This was read as {source.title}. {OWN_IMAGES}") from error
 
 
 def load_cifar100(folder: Path | None = None) -> Dataset:

@@ -27,6 +27,7 @@ from ocar_repro._data.listing import (
     subfolders,
 )
 from ocar_repro._data.storage import Images
+from ocar_repro._errors import UsageError
 
 _SITE = "https://huggingface.co/datasets/elvishelvis6/CLEAR-Continual_Learning_Benchmark"
 SOURCE = Source(
@@ -67,7 +68,7 @@ def _list_buckets(split: Path) -> dict[int, Listing]:
         }
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         reason = f"an entry lacks {error}" if isinstance(error, KeyError) else error
-        raise ValueError(f"cannot list the buckets of {split}: {reason}") from error
+        raise UsageError(f"cannot list the buckets of {split}: {reason}") from error
 
 
 def _read(split: Path, buckets: list[Listing], classes: list[str]) -> tuple[Images, Tensor, Tensor]:
@@ -84,10 +85,10 @@ def load_clear(folder: Path | None = None) -> Dataset:
     train, test = _list_buckets(names.parent), _list_buckets(place / "test")
     order = sorted(set(train) - {0})  # bucket 0 is set aside for pre-training
     if not order or order != sorted(set(test) - {0}):
-        raise ValueError(f"{place} has training buckets {order} but test buckets {sorted(test)}")
+        raise UsageError(f"{place} has training buckets {order} but test buckets {sorted(test)}")
     found_classes = {name for split in (train, test) for k in order for name in split[k]}
     if unmatched := sorted(found_classes ^ set(classes)):
-        raise ValueError(f"{names} must list the classes of the buckets: see {unmatched[0]!r}")
+        raise UsageError(f"{names} must list the classes of the buckets: see {unmatched[0]!r}")
     x, y, domains = _read(names.parent, [train[k] for k in order], classes)
     test_x, test_y, test_domains = _read(place / "test", [test[k] for k in order], classes)
     found = f"{len(order)} buckets of {len(classes)} classes"

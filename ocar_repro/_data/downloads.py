@@ -27,6 +27,7 @@ from tqdm import tqdm
 
 from ocar_repro import _files as files
 from ocar_repro._data.listing import entries, is_output, require_target
+from ocar_repro._errors import UsageError
 
 _SILENT_SECONDS = 10
 
@@ -98,9 +99,9 @@ _STANDARD = re.compile(
 _DAMAGED = (EOFError, zlib.error, tarfile.TarError, zipfile.BadZipFile)
 
 
-def unreadable(path: Path, error: Exception) -> ValueError:
+def unreadable(path: Path, error: Exception) -> UsageError:
     "The error for a data set's file that cannot be read."
-    return ValueError(
+    return UsageError(
         f"cannot read {path}: {error}. Restore it, or move the set away to download it again"
     )
 
@@ -217,7 +218,7 @@ class Source:
             _fetch(url, self.archives[url], scratch / theirs.name)
             return scratch / theirs.name
         if not _matches(theirs, self.archives[url]):
-            raise ValueError(f"{theirs} is cut short or damaged. Replace it, or move it away")
+            raise UsageError(f"{theirs} is cut short or damaged. Replace it, or move it away")
         return theirs
 
     def shortfall(self, found: str, complete: str) -> str | None:

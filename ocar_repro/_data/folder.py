@@ -24,6 +24,7 @@ from ocar_repro._data.listing import (
     subfolders,
 )
 from ocar_repro._data.storage import subset
+from ocar_repro._errors import UsageError
 from ocar_repro._limits import Resampling, Sides
 
 _TRAIN = ("train", "training")
@@ -66,7 +67,7 @@ def _named(folder: Path, roles: tuple[str, ...], others: tuple[str, ...]) -> lis
 
 def _only(paths: list[Path]) -> Path:
     if len({path.resolve() for path in paths}) > 1:
-        raise ValueError(f"both {paths[0]} and {paths[1].name} could be the split. {_LAYOUT}")
+        raise UsageError(f"both {paths[0]} and {paths[1].name} could be the split. {_LAYOUT}")
     return paths[0]
 
 
@@ -138,12 +139,12 @@ def _find_splits(root: Path, depth: int = 0) -> tuple[Path, Path | None]:
     for entry in entries(root):
         require_target(Path(entry))
     if len(below) > 1 and not _holds_classes(root) and subfolders(below[0]):
-        raise ValueError(
+        raise UsageError(
             f"cannot tell whether {below[0]} is a class or holds classes. If it is one, move the "
             f"classes into {root / 'train'}. {_LAYOUT}"
         )
     if len(below) < 2 or not _holds_classes(root):
-        raise ValueError(f"found no folders of images of two or more classes in {root}. {_LAYOUT}")
+        raise UsageError(f"found no folders of images of two or more classes in {root}. {_LAYOUT}")
     _require_classes(below)
     return root, None
 
@@ -153,9 +154,9 @@ def _require_classes(folders: list[Path]) -> None:
     trains = [_rest(folder.name, _TRAIN) for folder in folders]
     for folder in folders:
         if folder.name.lower() in _TEST[:5] and _holds_classes(folder):
-            raise ValueError(f"{folder} is a split, but no train/<class> is beside it. {_LAYOUT}")
+            raise UsageError(f"{folder} is a split, but no train/<class> is beside it. {_LAYOUT}")
         if (rest := _rest(folder.name, _TEST)) is not None and rest in trains:
-            raise ValueError(f"{folder} is a split, but no train/<class> is beside it. {_LAYOUT}")
+            raise UsageError(f"{folder} is a split, but no train/<class> is beside it. {_LAYOUT}")
 
 
 def load_folder(
@@ -163,17 +164,17 @@ def load_folder(
 ) -> Dataset:
     "Load the `<class>/<image>` folders in `folder`, with or without splits above them."
     if folder is None:
-        raise ValueError(f"the folder benchmark needs --data DIR. {_LAYOUT}")
+        raise UsageError(f"the folder benchmark needs --data DIR. {_LAYOUT}")
     require_target(folder.expanduser())
     if not (root := folder.expanduser().resolve()).is_dir():
         raise FileNotFoundError(f"--data {folder} is not a folder. {_LAYOUT}")
     train, test = _find_splits(root)
     for sub in subfolders(train):
         if not holds_images(sub) and any(_named(sub, _TRAIN, _TEST)):
-            raise ValueError(f"{sub} is a data set, not a class. {_LAYOUT}")
+            raise UsageError(f"{sub} is a data set, not a class. {_LAYOUT}")
     listings = list_splits(train, test) if test else list_splits(train)
     if len(classes := list(listings[0])) < 2:
-        raise ValueError(f"{train} holds only the class {classes[0]}. {_LAYOUT}")
+        raise UsageError(f"{train} holds only the class {classes[0]}. {_LAYOUT}")
     paths, each = zip(*(label_files(listing, classes) for listing in listings), strict=True)
     # Both splits at once, so that they share one scale and one check of the disk's room.
     images = decode(

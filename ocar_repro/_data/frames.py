@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from ocar_repro._data.listing import composed
+from ocar_repro._errors import UsageError
 
 
 def column_name(name: object) -> str:
@@ -31,7 +32,7 @@ def as_frame(x: Any) -> Any:
         if isinstance(frame, nw.DataFrame):
             return frame.rename({name: column_name(name) for name in frame.columns})
     except nw.exceptions.DuplicateError as error:
-        raise ValueError(f"two columns have one name: {' '.join(str(error).split())}") from error
+        raise UsageError(f"two columns have one name: {' '.join(str(error).split())}") from error
     return None
 
 
@@ -69,7 +70,7 @@ def matched(wanted: Sequence[str], names: Sequence[str], where: object) -> list[
     rest = list(exact - set(wanted))
     for name in wanted:
         if (other := name if name in exact else find_column(name, rest)) is None:
-            raise ValueError(f"{where} has no column {name!r}")
+            raise UsageError(f"{where} has no column {name!r}")
         found.append(other)
     return found
 
@@ -80,14 +81,14 @@ def values_in(frame: Any, columns: Sequence[str], where: object) -> Tensor:
     for name in columns:
         if not (schema[name].is_numeric() or schema[name] in (nw.Boolean, nw.Object)):
             kind = str(schema[name]).partition("(")[0].lower()
-            raise ValueError(
+            raise UsageError(
                 f"the column {name!r} of {where} holds {kind} values: make it numbers, or drop it"
             )
     try:
         values = [frame[name].cast(nw.Float64).to_numpy() for name in columns]
     except (ValueError, TypeError) as error:
         odd = [name for name in columns if schema[name] == nw.Object]
-        raise ValueError(f"one of the columns {odd} of {where} holds no numbers") from error
+        raise UsageError(f"one of the columns {odd} of {where} holds no numbers") from error
     return torch.from_numpy(np.stack(values, 1, dtype=np.float64, casting="unsafe"))
 
 
@@ -108,7 +109,7 @@ def counts_rows(frame: Any, name: str, where: object) -> bool:
     if (values % 1 != 0).any():
         return False
     if is_named and name.lower() in ("id", "index") and len(np.unique(values)) < len(values):
-        raise ValueError(
+        raise UsageError(
             f"the column {name!r} of {where} is named like a row's number, but repeats: "
             "drop it, or rename it if it is a feature"
         )

@@ -20,6 +20,7 @@ from torch import Tensor
 
 from ocar_repro._data.listing import Listing, label_files
 from ocar_repro._data.storage import Images, cached
+from ocar_repro._errors import UsageError
 
 Span = tuple[float, float]  # the lowest and highest values, or those of black and white
 WHITES = {"F": (1, 255, 2**16 - 1), "I": (255, 2**16 - 1, 2**31 - 1)}  # by Pillow's mode
@@ -74,7 +75,7 @@ def common_scale(mode: str, spans: Mapping[str, Span]) -> Span:
         if 0 < high < white / 128 and scale_for(mode, 0, high)[1] < white
     ]
     if dim:
-        raise ValueError(
+        raise UsageError(
             f"{brightest} has values up to {highest:g}, and on that scale {len(dim)} of "
             f"{len(spans)} images are black, such as {dim[0]}. Save them all on one scale"
         )
@@ -105,7 +106,7 @@ def require_size(image: Image.Image) -> None:
     "Refuse an image that is empty or over 100 megapixels."
     if not 0 < image.width * image.height <= _MOST_PIXELS:
         fault = "over 100 megapixels" if image.width * image.height else "empty"
-        raise ValueError(f"it is {image.width}×{image.height} pixels, which is {fault}")
+        raise UsageError(f"it is {image.width}×{image.height} pixels, which is {fault}")
 
 
 def as_viewed(image: Image.Image, scale: Span | None = None) -> Image.Image:
@@ -155,9 +156,9 @@ def _opened(path: Path) -> Iterator[Image.Image]:
             require_size(image)
             yield image
     except Image.DecompressionBombError:
-        raise ValueError(f"cannot read the image {path}: it is over 100 megapixels") from None
+        raise UsageError(f"cannot read the image {path}: it is over 100 megapixels") from None
     except Exception as error:  # damaged bytes can raise almost anything
-        raise ValueError(f"cannot read the image {path}: {error}") from error
+        raise UsageError(f"cannot read the image {path}: {error}") from error
 
 
 def read_image(
@@ -170,7 +171,7 @@ def read_image(
     "Read a file as (height, width, 3) bytes. `scales` holds the data set's scale for each mode."
     with _opened(path) as image:
         if not resize and image.size != (size, size):
-            raise ValueError(f"it is {image.width}×{image.height} pixels, not {size}×{size}")
+            raise UsageError(f"it is {image.width}×{image.height} pixels, not {size}×{size}")
         height, width = sides(size)
         image.draft(None, (2 * width, 2 * height))  # a JPEG can be decoded at a smaller scale
         with _ONE_LARGE_IMAGE if image.width * image.height > _MANY_PIXELS else nullcontext():

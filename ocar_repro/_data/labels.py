@@ -17,6 +17,7 @@ import numpy as np
 from torch.utils.data import ConcatDataset, Dataset
 
 from ocar_repro._data.listing import DEEPEST, composed
+from ocar_repro._errors import UsageError
 
 Label = int | float | str  # a float is a whole number that came as one
 _REGRESSION = 'For regression, use OnlineLearner(model, likelihood="gaussian")'
@@ -39,7 +40,7 @@ def require_one_spelling(labels: Iterable[Label]) -> None:
         if isinstance(label, str) and len(label) > 1 and not is_number(label_key(label)):
             spellings[" ".join(label.casefold().split())].append(label)
     if alike := [names for names in spellings.values() if names[1:]]:
-        raise ValueError(
+        raise UsageError(
             f"the labels {', '.join(map(repr, alike[0][:5]))} look like one class: spell it one "
             'way, or pass likelihood="categorical" if they differ'
         )
@@ -58,12 +59,12 @@ def as_label(y: Any) -> Label:
         return y
     fault = "a label must be one whole number or a name, not"
     if isinstance(y, float) and math.isfinite(y):
-        raise ValueError(f"{fault} the continuous value {y:g}. {_REGRESSION}")
+        raise UsageError(f"{fault} the continuous value {y:g}. {_REGRESSION}")
     if isinstance(y, list | tuple) or getattr(y, "ndim", 0) > 0:
-        raise ValueError(
+        raise UsageError(
             f"{fault} {len(y)} values. Of one-hot labels, pass the argmax. {_REGRESSION}"
         )
-    raise ValueError(f"{fault} {y!r:.60}")
+    raise UsageError(f"{fault} {y!r:.60}")
 
 
 def _text(label: Label) -> str:
@@ -112,7 +113,7 @@ def _whatever_index(found: tuple[_Names | None, int | None]) -> _Origin:
 
 def _origin(source: Any, depth: int = 0) -> _Origin:
     if depth > DEEPEST * 8:
-        raise ValueError(f"the data has over {DEEPEST * 8} Datasets within one another")
+        raise UsageError(f"the data has over {DEEPEST * 8} Datasets within one another")
     if isinstance(source, ConcatDataset):
         parts = [_origin(part, depth + 1) for part in source.datasets]
         starts = [0, *source.cumulative_sizes]
@@ -120,7 +121,7 @@ def _origin(source: Any, depth: int = 0) -> _Origin:
         def of_part(index: int | None) -> tuple[_Names | None, int | None]:
             if index is None:
                 if len({str(n.by_number) for n, _ in (p(None) for p in parts) if n}) > 1:
-                    raise ValueError(
+                    raise UsageError(
                         "a wrapper hides which part of a ConcatDataset a sample is from, and the "
                         "parts name their classes differently: wrap each part, or use a Subset"
                     )
@@ -177,12 +178,12 @@ def match_classes(labels: Sequence[Label], names: Sequence[str | None]) -> list[
     bare = {label: None for label, name in zip(labels, names, strict=True) if name is None}
     for label in bare:
         if len(found := sorted(meanings.get(label, ()))) > 1:
-            raise ValueError(
+            raise UsageError(
                 f"the label {_text(label)} is the class {found[0]} in one Dataset and {found[1]} "
                 "in another, and some data has it without a name. Give that data names as labels"
             )
     if odd := [n for n in bare if n in meanings and _is_other_number(min(meanings[n]), n)]:
-        raise ValueError(
+        raise UsageError(
             f"the bare label {_text(odd[0])} could be the class of that name, or the one with that "
             f"number, which is named {min(meanings[odd[0]])}: give that data names as labels"
         )
@@ -213,8 +214,8 @@ def require_classes(labels: Sequence[Label]) -> None:
         raise _continuous_error(counts)
 
 
-def _continuous_error(values: Collection[float]) -> ValueError:
-    return ValueError(
+def _continuous_error(values: Collection[float]) -> UsageError:
+    return UsageError(
         f"the labels look like continuous targets, with {len(values)} values from {min(values):g} "
         f'to {max(values):g}. {_REGRESSION}. If they are classes, pass likelihood="categorical", '
         "or pass them as strings"

@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from ocar_repro._data.storage import MOST_CLASSES, MOST_IMAGES
+from ocar_repro._errors import UsageError
 
 _IMAGE = re.compile(
     r".+\.(png|jpe?g|jpe|jfif|webp|bmp|tiff?|gif|p[pgbn]m|jp2|avif|hei[cf])", re.I | re.S
@@ -58,14 +59,14 @@ def read_lines(path: Path) -> list[str]:
     try:
         lines = path.read_text("utf-8-sig").splitlines()
     except UnicodeError as error:
-        raise ValueError(f"{path} is not UTF-8 text: {error}") from error
+        raise UsageError(f"{path} is not UTF-8 text: {error}") from error
     return [line.strip() for line in lines if line.strip()]
 
 
 def require_target(path: Path) -> None:
     "Refuse a broken link, which may stand for a whole class on a disk that is not mounted."
     if path.is_symlink() and not os.path.exists(path) and not _DOCUMENT.fullmatch(path.name):
-        raise ValueError(f"the link {path} leads nowhere ({path.readlink()}). Mend or remove it")
+        raise UsageError(f"the link {path} leads nowhere ({path.readlink()}). Mend or remove it")
 
 
 _FIGURE = re.compile(r"table\d+-(metrics|tasks)\.png|ablation\d+-\w+\.png|stability_gap\.png")
@@ -146,21 +147,21 @@ class _Walk:
         if place.real in self.met:
             label, links = self.met[place.real]
             if links == place.links and None not in (label, place.label) and label != place.label:
-                raise ValueError(f"{place.path} leads to {place.real}, which is in {label} too")
+                raise UsageError(f"{place.path} leads to {place.real}, which is in {label} too")
             self.left_out.append(f"{place.path} (a second way to {place.real})")
             return
         self.met[place.real] = place.label, place.links
         if len(self.met) > MOST_IMAGES:
-            raise ValueError(f"{self.splits[0]} holds over {MOST_IMAGES:,} images and folders")
+            raise UsageError(f"{self.splits[0]} holds over {MOST_IMAGES:,} images and folders")
         if place.depth > DEEPEST:
-            raise ValueError(f"{place.path} lies over {DEEPEST} folders deep")
+            raise UsageError(f"{place.path} lies over {DEEPEST} folders deep")
         listing = self.listings[place.split]
         if place.label is not None:
             images = listing.setdefault(place.label, [])
             if not is_folder:
                 images.append(place.path)
         if len(listing) > MOST_CLASSES:
-            raise ValueError(f"{self.splits[place.split]} holds over {MOST_CLASSES:,} classes")
+            raise UsageError(f"{self.splits[place.split]} holds over {MOST_CLASSES:,} classes")
         if is_folder:
             for entry in entries(place.path):
                 self._meet(entry, place)
@@ -178,7 +179,7 @@ class _Walk:
             if _OTHER_PICTURE.fullmatch(entry.name):
                 self.left_out.append(f"{path} (a format that is not read)")
         elif not is_folder and not entry.is_file():
-            raise ValueError(f"cannot read the image {path}: it is not a regular file")
+            raise UsageError(f"cannot read the image {path}: it is not a regular file")
         elif not is_folder and parent.label is None:
             self.left_out.append(f"{path} (in no class folder)")
         elif is_link and is_folder and any(_is_above(real, f) for f in (parent.path, *self.splits)):
@@ -208,7 +209,7 @@ def list_splits(*splits: Path) -> list[dict[str, list[Path]]]:
         ]
         if empty or not listing:
             fault = empty[0] if empty else f"{split} holds no <class>/<image> folders"
-            raise ValueError(fault + (f". Left out: {notes}" if notes else ""))
+            raise UsageError(fault + (f". Left out: {notes}" if notes else ""))
     if notes:
         warnings.warn(f"left out of the data: {notes}", stacklevel=2)
     return [
@@ -230,7 +231,7 @@ def label_files(listing: Listing, classes: Sequence[str]) -> tuple[list[Path], T
     "The files in the order of `classes`, with their labels."
     if unknown := sorted(set(listing) - set(classes)):
         listed = ", ".join(unknown[:5]) + (", …" if len(unknown) > 5 else "")
-        raise ValueError(f"these classes have test images but no training images: {listed}")
+        raise UsageError(f"these classes have test images but no training images: {listed}")
     counts = torch.tensor([len(listing.get(name, ())) for name in classes])
     paths = [path for name in classes for path in listing.get(name, ())]
     return paths, torch.repeat_interleave(counts)
@@ -246,7 +247,7 @@ def list_images(place: Path) -> list[Path]:
     walk.waiting.append(_Place(place, os.path.realpath(place), 0, label="all"))
     walk.visit_all()
     if not (images := walk.listings[0]["all"]):
-        raise ValueError(f"{place} holds no images")
+        raise UsageError(f"{place} holds no images")
     if walk.left_out:
         warnings.warn(f"{len(walk.left_out)} left out, such as {walk.left_out[0]}", stacklevel=2)
     return sorted(images, key=_in_order)

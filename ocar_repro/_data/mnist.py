@@ -14,6 +14,7 @@ from torch import Tensor
 
 from ocar_repro._benchmarks.datasets import Dataset
 from ocar_repro._data.downloads import Source, unreadable
+from ocar_repro._errors import UsageError
 from ocar_repro._limits import Tasks
 
 _FILES = {
@@ -43,7 +44,7 @@ def _read_idx(path: Path) -> Tensor:
         shape = np.frombuffer(data, ">i4", data[3], 4).tolist()
         start = 4 + 4 * data[3]
         if data[:3] != b"\0\0\x08" or len(data) != start + math.prod(shape):
-            raise ValueError("it is cut short, or not an IDX file of bytes")
+            raise UsageError("it is cut short, or not an IDX file of bytes")
         return torch.tensor(np.frombuffer(data, np.uint8, offset=start)).view(shape)
     except (OSError, EOFError, ValueError, IndexError, zlib.error) as error:
         raise unreadable(path, error) from error
@@ -54,10 +55,10 @@ def load_mnist(folder: Path | None = None) -> Dataset:
     place = SOURCE.locate(folder)
     x, y, test_x, test_y = (_read_idx(place / name) for name in _FILES)
     if (len(x), len(test_x)) != (len(y), len(test_y)):
-        raise ValueError(f"the images and labels in {place} differ in number")
+        raise UsageError(f"the images and labels in {place} differ in number")
     has_right_axes = (x.ndim, y.ndim, test_x.ndim, test_y.ndim) == (3, 1, 3, 1)
     if not has_right_axes or (torch.cat([y, test_y]) > 9).any():
-        raise ValueError(f"the files in {place} are not images and their labels from 0 to 9")
+        raise UsageError(f"the files in {place} are not images and their labels from 0 to 9")
     subset = SOURCE.shortfall(f"{len(y)} + {len(test_y)} images", "60000 + 10000 images")
     splits = x[..., None], y.long(), test_x[..., None], test_y.long()
     return Dataset(*splits, list("0123456789"), subset=subset)
@@ -83,7 +84,7 @@ def load_rotated_mnist(folder: Path | None = None, *, tasks: Tasks = 10) -> Data
     """
     mnist = load_mnist(folder)
     if tasks > len(mnist.test_labels):
-        raise ValueError(f"{len(mnist.test_labels)} test images cannot fill tasks={tasks}")
+        raise UsageError(f"{len(mnist.test_labels)} test images cannot fill tasks={tasks}")
     (x, domains), (test_x, test_domains) = (
         _rotate(images[torch.arange(len(images))], tasks)
         for images in (mnist.train_inputs, mnist.test_inputs)

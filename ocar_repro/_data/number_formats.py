@@ -12,6 +12,8 @@ from pathlib import Path
 
 import pandas as pd
 
+from ocar_repro._errors import UsageError
+
 
 def _read_with(mark: str, cells: "pd.Series[str]") -> "pd.Series[float]":
     "The `cells` as numbers with the decimal `mark`, and NaN for those that are none."
@@ -47,7 +49,7 @@ def _decimal_mark(
         return "." if has_comma else ","
     if separator == "," or (not has_comma and len(marked) == len(cells)):
         return "."
-    raise ValueError(
+    raise UsageError(
         f"{path}, row {marked.index[0]}: {marked.iloc[0]} in the column {name!r} could "
         "have decimals or thousands: save it with no mark between thousands"
     )
@@ -75,7 +77,7 @@ def as_numbers(table: pd.DataFrame, path: Path, optional: Collection[str] = ()) 
         elif name not in optional:
             bad = cells[min(readings.values(), key=lambda values: values.isna().sum()).isna()]
             found = f"holds {bad.iloc[0]:.40}, not a number" if bad.iloc[0] else "is empty"
-            raise ValueError(f"{path}, row {bad.index[0]}: the column {name!r} {found}")
+            raise UsageError(f"{path}, row {bad.index[0]}: the column {name!r} {found}")
     for name, (cells, readings) in ambiguous.items():
         numbers[name] = readings[_decimal_mark(cells, name, marks, table.attrs["separator"], path)]
     return numbers

@@ -29,6 +29,7 @@ from ocar_repro._data.images import (
     with_channels_last,
 )
 from ocar_repro._data.text import pack_tokens
+from ocar_repro._errors import UsageError
 
 _MOST_VALUES = 100_000_000  # in one sample of a run
 
@@ -133,7 +134,7 @@ class Schema:
             )
         schema, targets = schema._encode_targets(y)
         if len(inputs) != len(targets):
-            raise ValueError(f"x has {len(inputs)} samples, and y has {len(targets)}")
+            raise UsageError(f"x has {len(inputs)} samples, and y has {len(targets)}")
         return schema, inputs, targets
 
     def encode_inputs(self, x: Any) -> Tensor:
@@ -154,7 +155,7 @@ class Schema:
         else:
             x = torch.from_numpy(np.array(sample))
         if not 0 < x.numel() <= _MOST_VALUES:
-            raise ValueError(
+            raise UsageError(
                 f"it has {x.numel():,} values, and must have from 1 to {_MOST_VALUES:,}"
             )
         return self._encode_array(x[None])[0]
@@ -170,7 +171,7 @@ class Schema:
             return self
         counters = [name for name in frame.columns if counts_rows(frame, name, where)]
         if counters and self.rules == "online":
-            raise ValueError(f"the column {counters[0]!r} of {where} only counts the rows: drop it")
+            raise UsageError(f"the column {counters[0]!r} of {where} only counts the rows: drop it")
         features = [name for name in frame.columns if name not in counters]
         return replace(self, columns=features, left_out=counters)
 
@@ -189,7 +190,7 @@ class Schema:
 
     def _encode_batch(self, x: Any, frame: Any) -> Tensor:
         if _is_image(x):
-            raise ValueError("x must be a batch: put a single picture in a list")
+            raise UsageError("x must be a batch: put a single picture in a list")
         items = as_column(x)
         if frame is not None:
             batch = self.encode_table(frame, "x")
@@ -202,7 +203,7 @@ class Schema:
         shape = tuple(batch.shape[1:])
         is_like_before = shape == self.shape and batch.dtype == self.dtype
         if len(batch) and self.shape is not None and not is_like_before:
-            raise ValueError(
+            raise UsageError(
                 f"x must be a batch of {self._describe_inputs()}, as before, "
                 f"not of {_describe(shape, batch.dtype)}"
             )
@@ -210,7 +211,7 @@ class Schema:
 
     def _encode_array(self, x: Tensor) -> Tensor:
         if not x.ndim or 0 in x.shape[1:]:
-            raise ValueError(f"x must be a batch of samples, and has the shape {tuple(x.shape)}")
+            raise UsageError(f"x must be a batch of samples, and has the shape {tuple(x.shape)}")
         if x.dtype == torch.uint8 and x.ndim in (3, 4):
             return self._resize_bytes(with_channels_last(x))
         x = self._cast(x)
@@ -224,12 +225,12 @@ class Schema:
             require_bounded(x, "x")
             stays_whole = self.network.takes_integers and not x.is_floating_point()
         elif self.network.image_size:
-            raise ValueError("image_size resizes PIL and uint8 images only")
+            raise UsageError("image_size resizes PIL and uint8 images only")
         else:
             stays_whole = x.dtype in (torch.int32, torch.int64)
         x = x.to(torch.long if stays_whole else self.network.float_dtype)
         if self.rules == "run" and not x.isfinite().all():
-            raise ValueError("it holds NaN or infinity")
+            raise UsageError("it holds NaN or infinity")
         return x
 
     def _resize_bytes(self, x: Tensor) -> Tensor:
@@ -248,15 +249,15 @@ class Schema:
         shape = self.network.image_shape if self.shape is None else self.shape
         if self.dtype not in (None, torch.uint8) or len(shape) != 3 or shape[2] not in (1, 3):
             taken = _describe(shape, self.dtype or torch.uint8)
-            raise ValueError(f"this learner takes {taken}, and not pictures")
+            raise UsageError(f"this learner takes {taken}, and not pictures")
         height, width, channels = shape
         if not (height and width):
-            raise ValueError("pictures need a common size: pass image_size=… to the learner")
+            raise UsageError("pictures need a common size: pass image_size=… to the learner")
         resample = self.network.interpolation
         arrays = []
         for index, image in enumerate(images):
             if not _is_image(image):
-                raise ValueError(f"sample {index} of x is no picture, unlike the first")
+                raise UsageError(f"sample {index} of x is no picture, unlike the first")
             if isinstance(image, Image.Image):
                 require_size(image)
                 rgb = resize_and_crop(image, (height, width), resample=resample)
@@ -283,7 +284,7 @@ class Schema:
 def _require_no_new_column(frame: Any, columns: list[str], where: object) -> None:
     extra = set(frame.columns) - set(matched(columns, frame.columns, where))
     if new := [name for name in sorted(extra) if not counts_rows(frame, name, where)]:
-        raise ValueError(f"{where} has a column {new[0]!r} that earlier batches lacked: drop it")
+        raise UsageError(f"{where} has a column {new[0]!r} that earlier batches lacked: drop it")
 
 
 def _is_image(value: object) -> bool:

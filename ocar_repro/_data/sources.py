@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset
 
+from ocar_repro._errors import UsageError
+
 _EXPECTED = (
     "a pair (x, y) of tensors, a Dataset, DataLoader or iterator of (x, y), or a list of those, "
     "one for each task"
@@ -62,7 +64,7 @@ def samples_of(source: Any, indexable: Indexable) -> Iterable[Any]:
     if _is_pair(source):
         x, y = indexable(*source)
         if len(x) != len(y):
-            raise ValueError(f"the data has {len(x)} inputs but {len(y)} labels")
+            raise UsageError(f"the data has {len(x)} inputs but {len(y)} labels")
         # Iterating over a tensor would make all of its rows at once.
         return ((x[index], y[index]) for index in range(len(x)))
     if isinstance(source, IterableDataset):
@@ -71,7 +73,7 @@ def samples_of(source: Any, indexable: Indexable) -> Iterable[Any]:
         return _unbatched(source, indexable)
     if hasattr(source, "__len__") and not isinstance(source, Tensor | np.ndarray | dict | str):
         return (source[index] for index in range(len(source)))
-    raise ValueError(f"data must be {_EXPECTED}, not a {type(source).__name__}")
+    raise UsageError(f"data must be {_EXPECTED}, not a {type(source).__name__}")
 
 
 def sample_count(source: Any) -> int:

@@ -23,6 +23,7 @@ from filelock import FileLock
 from torch import Tensor
 
 from ocar_repro import _files as files
+from ocar_repro._errors import UsageError
 
 _LARGEST_IN_MEMORY = 256_000_000  # bytes
 MOST_IMAGES = 20_000_000  # ImageNet-21k has 14 million
@@ -100,7 +101,7 @@ def require_room(shape: tuple[int, ...], itemsize: int = 1) -> None:
     needed = math.prod(shape) * itemsize
     folder = _scratch_folder()
     if needed > (free := shutil.disk_usage(folder).free):
-        raise ValueError(
+        raise UsageError(
             f"{shape[0]:,} images of {'×'.join(map(str, shape[1:]))} take {needed / 1e9:,.1f} GB, "
             f"but {folder} has {free / 1e9:,.1f} GB free. Make room, or use a smaller image_size"
         )

@@ -25,6 +25,7 @@ from ocar_repro._data.labels import label_key, require_classes, require_one_spel
 from ocar_repro._data.number_formats import as_numbers
 from ocar_repro._data.schema import Schema
 from ocar_repro._data.storage import MOST_CLASSES, MOST_IMAGES, Images, subset
+from ocar_repro._errors import UsageError
 from ocar_repro._limits import Resampling, Sides
 
 _PATHS = ("path", "file", "image", "filename", "filepath", "file_name", "file_path", "image_path")
@@ -38,7 +39,7 @@ def _dialect(path: Path, wanted: str) -> tuple[str, int, list[str]]:
     with path.open(encoding="utf-8-sig") as file:
         lines = list(islice(file, 60))
     if max((line.count(mark) for line in lines for mark in ",;\t"), default=0) >= _MOST_COLUMNS:
-        raise ValueError(f"it has over {_MOST_COLUMNS:,} columns")
+        raise UsageError(f"it has over {_MOST_COLUMNS:,} columns")
     start = next((n for n, line in enumerate(lines) if wanted.casefold() in line.casefold()), 0)
     sample = "".join(line[:2000].rstrip("\n") + "\n" for line in lines[start:])
     marks = [mark for mark in ",;\t|" if mark in "".join(lines[start : start + 2])]
@@ -56,7 +57,7 @@ def _dialect(path: Path, wanted: str) -> tuple[str, int, list[str]]:
 def _parse(path: Path, wanted: str, texts: Collection[str]) -> pd.DataFrame:
     separator, skipped, names = _dialect(path, wanted)
     if twice := [name for name, count in Counter(names).items() if name and count > 1]:
-        raise ValueError(f"it has two columns called {twice[0]!r}")
+        raise UsageError(f"it has two columns called {twice[0]!r}")
     # One column more than the header has, to catch a row that is too long.
     options: dict[str, Any] = {"names": range(len(names) + 1), "sep": separator}
     options |= {"keep_default_na": False, "skipinitialspace": True, "encoding": "utf-8-sig"}
@@ -64,14 +65,14 @@ def _parse(path: Path, wanted: str, texts: Collection[str]) -> pd.DataFrame:
     options |= {"dtype": kinds, "skip_blank_lines": False, "low_memory": False}
     table: pd.DataFrame = pd.read_csv(path, skiprows=skipped + 1, **options)
     if not isinstance(table.index, pd.RangeIndex):
-        raise ValueError(f"row {skipped + 2} has more cells than the header")
+        raise UsageError(f"row {skipped + 2} has more cells than the header")
     table.index += skipped + 2  # as a spreadsheet numbers its rows
     words = [n for n, kind in table.dtypes.items() if not pd.api.types.is_numeric_dtype(kind)]
     for place in words:
         table[place] = table[place].fillna("").astype(str).str.strip()
     is_empty = table.isna() | table.eq("")
     if len(long := table.index[~is_empty[len(names)]]):
-        raise ValueError(f"row {long[0]} has more cells than the header")
+        raise UsageError(f"row {long[0]} has more cells than the header")
     kept = {
         n: name or f"Unnamed: {n}" for n, name in enumerate(names) if name or not is_empty[n].all()
     }
@@ -85,22 +86,22 @@ def read_table(path: Path, wanted: str, texts: Collection[str] = ()) -> pd.DataF
     if not path.is_file():
         raise FileNotFoundError(f"{path} is not a file: name a CSV file")
     if path.stat().st_size > _MOST_BYTES:
-        raise ValueError(f"{path} is over {_MOST_BYTES // 10**9} GB: pass its data as tensors")
+        raise UsageError(f"{path} is over {_MOST_BYTES // 10**9} GB: pass its data as tensors")
     try:
         table = _parse(path, wanted, texts)
     except UnicodeError:
-        raise ValueError(f"{path} is not UTF-8 text: save it as CSV UTF-8") from None
+        raise UsageError(f"{path} is not UTF-8 text: save it as CSV UTF-8") from None
     except (ValueError, csv.Error) as error:
-        raise ValueError(f"cannot read {path}: {str(error).strip()}") from error
+        raise UsageError(f"cannot read {path}: {str(error).strip()}") from error
     if not 0 < len(table) <= MOST_IMAGES:
-        raise ValueError(f"{path} has {len(table):,} rows, and must have 1 to {MOST_IMAGES:,}")
+        raise UsageError(f"{path} has {len(table):,} rows, and must have 1 to {MOST_IMAGES:,}")
     return table
 
 
 def _filled(table: pd.DataFrame, name: str, path: Path) -> "pd.Series[str]":
     "The column `name`, which must have no empty cell."
     if len(empty := table.index[table[name] == ""]):
-        raise ValueError(f"{path}, row {empty[0]}: the column {name!r} is empty")
+        raise UsageError(f"{path}, row {empty[0]}: the column {name!r} is empty")
     return table[name]
 
 
@@ -122,9 +123,9 @@ def _held_out(table: pd.DataFrame, groups: Tensor, path: Path) -> Tensor:
         return choose_test_set(groups)
     is_test = table["split"].str.lower().map(_SPLITS)
     if len(odd := table["split"][is_test.isna()]):
-        raise ValueError(f"{path}, row {odd.index[0]}: split is {odd.iloc[0]!r}, not train or test")
+        raise UsageError(f"{path}, row {odd.index[0]}: split is {odd.iloc[0]!r}, not train or test")
     if is_test.all():
-        raise ValueError(f"{path} has no row whose split is train")
+        raise UsageError(f"{path} has no row whose split is train")
     return torch.tensor(is_test.tolist()) if is_test.any() else choose_test_set(groups)
 
 
@@ -133,7 +134,7 @@ def _numbered(cells: "pd.Series[str]", held: Tensor, what: str) -> tuple[Tensor,
     names = list(cells[~held.numpy()].unique())
     numbers = cells.map({name: number for number, name in enumerate(names)})
     if len(unknown := cells[numbers.isna()]):
-        raise ValueError(f"the {what} {unknown.iloc[0]} has test rows but no training rows")
+        raise UsageError(f"the {what} {unknown.iloc[0]} has test rows but no training rows")
     return torch.tensor(numbers.to_numpy(dtype=np.int64)), names
 
 
@@ -164,23 +165,23 @@ def load_table(
     only counts the rows.
     """
     if file is None:
-        raise ValueError("the csv benchmark needs --data FILE.csv")
+        raise UsageError("the csv benchmark needs --data FILE.csv")
     path, wanted = file.expanduser().resolve(), column_name(label_column)
     table = read_table(path, wanted, {wanted.casefold(), *_PATHS, "split", "task"})
     if (label := find_column(wanted, list(table.columns))) is None:
         found = ", ".join(table.columns[:8])
         if len(table.columns) > 8:
             found += ", …"
-        raise ValueError(f"{path} has no column {wanted!r}: set label_column to one of {found}")
+        raise UsageError(f"{path} has no column {wanted!r}: set label_column to one of {found}")
     special = {name: name.casefold() for name in table.columns if name != label}
     if wanted.casefold() in special.values() and label_column == "label":
-        raise ValueError(f"{path} has two columns called 'label'")
+        raise UsageError(f"{path} has two columns called 'label'")
     table = table.rename(
         columns={k: v for k, v in special.items() if v in (*_PATHS, "split", "task")}
     )
     labels = _classes(_filled(table, label, path).map(column_name), is_categorical=bool(likelihood))
     if not 2 <= (count := labels.nunique()) <= MOST_CLASSES:
-        raise ValueError(f"{path} has {count:,} classes, and must have 2 to {MOST_CLASSES:,}")
+        raise UsageError(f"{path} has {count:,} classes, and must have 2 to {MOST_CLASSES:,}")
     tasks = _filled(table, "task", path) if "task" in table and label != "task" else None
     groups = pd.factorize(labels if tasks is None else tasks + "\n" + labels)[0]
     held = _held_out(table, torch.tensor(groups), path)
@@ -195,7 +196,7 @@ def load_table(
         frame = as_frame(as_numbers(rest, path, may_be_text))
         schema = schema.with_columns(frame, path)
         if not schema.columns:
-            raise ValueError(f"{path} has neither a column called path nor any features")
+            raise UsageError(f"{path} has neither a column called path nor any features")
         x = schema.encode_table(frame, path)
     return Dataset(
         train_inputs=subset(x, ~held),

@@ -40,6 +40,7 @@ from ocar_repro._data.storage import (
     scratch_file,
     subset,
 )
+from ocar_repro._errors import UsageError
 from ocar_repro._limits import Sides
 
 _MOST_TASKS = 10_000
@@ -85,19 +86,19 @@ class _Reading:
                     first = x
                 count += 1
                 if (x.shape, x.dtype) != (first.shape, first.dtype):
-                    raise ValueError(
+                    raise UsageError(
                         f"sample {index} in the {where} differs from the first in shape or "
                         "type. For pictures, pass set={'image_size': 32}"
                     )
                 if max(count, expected) > MOST_IMAGES:
-                    raise ValueError(f"the {split} has over {MOST_IMAGES:,} samples")
+                    raise UsageError(f"the {split} has over {MOST_IMAGES:,} samples")
                 # A stream may never end, so the disk is checked again whenever the count doubles.
                 if count == 1 or (count > expected and count.bit_count() == 1):
                     require_room((max(count, expected), *x.shape), x.dtype.itemsize)
                 file.write(x.numpy().tobytes())
                 self.domains.append(task)
             if index < 0:
-                raise ValueError(f"the {where} is empty")
+                raise UsageError(f"the {where} is empty")
         assert first is not None
         return open_images(file, (count, *first.shape), first.dtype)
 
@@ -108,12 +109,12 @@ class _Reading:
                 place = f"sample {len(self.labels) - start} in the {where}"
                 try:
                     if not isinstance(sample, tuple | list) or len(sample) < 2:
-                        raise ValueError("it is not a pair (x, y)")
+                        raise UsageError("it is not a pair (x, y)")
                     given = sample[0]
                     x = self.schema.encode_sample(given, self.scales)
                     self.labels.append(as_label(sample[1]))
                 except (ValueError, TypeError) as error:
-                    raise ValueError(f"{place}: {error}") from error
+                    raise UsageError(f"{place}: {error}") from error
                 if isinstance(given, Image.Image) and given.mode in WHITES:
                     self.spans.setdefault(given.mode, {})[place] = span_of(given)
                 yield x
@@ -131,7 +132,7 @@ def _read(splits: Mapping[str, list[Any]], schema: Schema) -> _Reading:
     alone = {(m, scale_for(m, *s)) for m, spans in reading.spans.items() for s in spans.values()}
     if alone != set(scales.items()):
         if any(isinstance(source, Iterator) for tasks in splits.values() for source in tasks):
-            raise ValueError("these images need a common scale, so two passes: pass them in a list")
+            raise UsageError("these images need a common scale, so two passes: pass them in a list")
         reading = _Reading(schema, scales).read(splits)
     _warn_if_unrepeatable(splits, reading, scales)
     return reading
@@ -165,11 +166,11 @@ def load_samples(
     "Load `data`: one source, whose classes will be dealt into tasks, or a list with one a task."
     has_tasks = is_list_of_tasks(data)
     if has_tasks and len(data) > _MOST_TASKS:
-        raise ValueError(f"data is a list of {len(data):,} tasks, and the limit is {_MOST_TASKS:,}")
+        raise UsageError(f"data is a list of {len(data):,} tasks, and the limit is {_MOST_TASKS:,}")
     splits = {"training data": list(data) if has_tasks else [data]}
     if test_data is not None:
         if has_tasks != is_list_of_tasks(test_data) or (has_tasks and len(data) != len(test_data)):
-            raise ValueError("data and test_data must have the same number of tasks")
+            raise UsageError("data and test_data must have the same number of tasks")
         splits["test data"] = list(test_data) if has_tasks else [test_data]
     reading = _read(splits, Schema("run", NetworkInput(image_size=image_size, resizes_bytes=True)))
     bare = [y for y, name in zip(reading.labels, reading.names, strict=True) if not name]
@@ -180,9 +181,9 @@ def load_samples(
     x = reading.images[0]
     number = {name: label for label, name in enumerate(dict.fromkeys(names[: len(x)]))}
     if len(number) > MOST_CLASSES:
-        raise ValueError(f"the data has {len(number):,} classes, and the limit is {MOST_CLASSES:,}")
+        raise UsageError(f"the data has {len(number):,} classes, and the limit is {MOST_CLASSES:,}")
     if unknown := sorted(set(names) - set(number)):
-        raise ValueError(f"the class {unknown[0]} has test images but no training images")
+        raise UsageError(f"the class {unknown[0]} has test images but no training images")
     y = torch.tensor([number[name] for name in names])
     domains = torch.tensor(reading.domains)
     if test_data is None:
@@ -192,7 +193,7 @@ def load_samples(
         held = torch.arange(len(y)) >= len(x)
         test_x = reading.images[1]
     if (x.shape[1:], x.dtype) != (test_x.shape[1:], test_x.dtype):
-        raise ValueError("the training and the test inputs differ in shape or type")
+        raise UsageError("the training and the test inputs differ in shape or type")
     return Dataset(
         train_inputs=x,
         train_labels=y[~held],

@@ -13,6 +13,7 @@ from ocar_repro._benchmarks.datasets import Dataset
 from ocar_repro._data.downloads import Source
 from ocar_repro._data.images import decode_split
 from ocar_repro._data.listing import entries, list_classes, read_lines, subfolders
+from ocar_repro._errors import UsageError
 
 SOURCE = Source(
     "TinyImageNet",
@@ -34,12 +35,12 @@ def _list_validation(folder: Path) -> dict[str, list[Path]]:
     for line in sorted(set(read_lines(annotations))):
         name, *rest = re.findall(r'[^\s,;"]+', line) or [""]  # as a spreadsheet saves it, too
         if not rest or not (folder / "images" / name).is_file():
-            raise ValueError(f"{annotations} has a line that names no image and class: {line!r}")
+            raise UsageError(f"{annotations} has a line that names no image and class: {line!r}")
         listing.setdefault(rest[0], []).append(folder / "images" / name)
     counts = Counter(path.name for paths in listing.values() for path in paths)
     for entry in entries(folder / "images"):
         if entry.name.endswith(".JPEG") and counts[entry.name] != 1:
-            raise ValueError(f"{annotations} must name {entry.name} once: is the file cut short?")
+            raise UsageError(f"{annotations} must name {entry.name} once: is the file cut short?")
     return listing
 
 
@@ -50,11 +51,11 @@ def load_tinyimagenet(folder: Path | None = None) -> Dataset:
     train, test = list_classes(place / "train"), _list_validation(place / "val")
     counts = Counter(classes)
     if unmatched := [n for n in (*classes, *train) if counts[n] != 1 or n not in train]:
-        raise ValueError(
+        raise UsageError(
             f"wnids.txt must list each folder of {place / 'train'} once: see {unmatched[0]}"
         )
     if unknown := sorted(set(test) - set(classes)):
-        raise ValueError(
+        raise UsageError(
             f"{place / 'val'} or its val_annotations.txt has {unknown[0]!r}, which is no class"
         )
     train_inputs, train_labels = decode_split(place / "train", train, classes, 64, resize=False)

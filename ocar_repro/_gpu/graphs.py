@@ -16,6 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._errors import UsageError
 from .host import is_recorded, served_by, upload
 
 # %% ../../nbs/9_source/03_gpu/02_graphs.ipynb #00ae1026
@@ -217,7 +218,7 @@ class Graphs:
             if isinstance(error, torch.OutOfMemoryError) or not isinstance(error, RuntimeError):
                 raise
             reason = str(error).partition("\n")[0]
-            raise ValueError(
+            raise UsageError(
                 f"the step could not be captured ({reason}). Without --graphs the run goes on"
             ) from error
         return replay

@@ -11,6 +11,8 @@ from contextlib import contextmanager, suppress
 
 import torch
 
+from .._errors import UsageError
+
 # %% ../../nbs/9_source/03_gpu/03_streams.ipynb #2bd8bd19
 _POOL = 32
 _in_use: set[tuple[torch.device, int]] = set()
@@ -27,7 +29,7 @@ def own_stream(device: torch.device) -> Iterator[torch.cuda.Stream | None]:
     offered = (torch.cuda.Stream(device) for _ in range(_POOL))
     stream = next((s for s in offered if (s.device, s.stream_id) not in taken), None)
     if stream is None:
-        raise ValueError(
+        raise UsageError(
             f"all {_POOL} streams of {device} are in use: lower --fleet, or keep fewer learners "
             "with graphs=True"
         )

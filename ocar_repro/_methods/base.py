@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 
 from torch import Tensor
 
+from .._errors import UsageError
 from .._nn.networks import Classifier
 
 # %% ../../nbs/2_methods/03_learner.ipynb #cf949948
@@ -40,7 +41,7 @@ class Learner(ABC):
 
     def class_scores(self, images: Tensor) -> Tensor:
         "The logits of each input, by class index. `predict` takes the best of the classes seen."
-        raise ValueError("this method gives labels only: use predict")
+        raise UsageError("this method gives labels only: use predict")
 
     def predict_on_device(self, images: Tensor, scores: Tensor | None = None) -> Tensor:
         "`predict`, but it may leave its answer on the device, and reuse the images' `scores`."

@@ -9,6 +9,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor, nn
 
+from .._errors import UsageError
 from .._nn.networks import Classifier
 
 # %% ../../nbs/9_source/06_methods/02_growth.ipynb #70e0d0d0
@@ -21,7 +22,7 @@ def resized(rows: Tensor, count: int) -> Tensor:
 def require_growable(head: nn.Linear) -> None:
     "Raise a ValueError unless `head` is a plain linear layer."
     if not isinstance(head.weight, nn.Parameter) or len(list(head.parameters())) > 2:
-        raise ValueError(
+        raise UsageError(
             f"the head has {head.out_features} outputs and cannot grow, as it is not a plain "
             "nn.Linear: build it with an output for every class"
         )

@@ -13,6 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from .._errors import UsageError
 from .._gpu.host import on_host, upload
 from .base import Learner, Part, Predictor, as_part, restore, states_of
 from .buffer import Drawn, with_rows
@@ -253,7 +254,7 @@ class ReplayCheckpoints(ReplayBase):
         predictor = self._predictor.state_dict() if self._predictor else {}
         own = states_of(self, self._saved())
         if twice := predictor.keys() & (own.keys() | self._tracks.keys()):
-            raise ValueError(f"the predictor saves {min(twice)!r} too: rename yours")
+            raise UsageError(f"the predictor saves {min(twice)!r} too: rename yours")
         return state | own | dict(predictor) | self._targets.state_dict()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:

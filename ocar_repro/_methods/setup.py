@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from .._errors import UsageError
 from .buffer import Memory
 from .._nn.augment import Views
 from .._nn.engine import Engine
@@ -75,12 +76,12 @@ def method(
         gathers: Let an `OnlineLearner` collect single samples into batches, which is far faster.
     """
     if not isinstance(regression, Mapping | None):
-        raise ValueError(f"regression must be a dict of defaults, or {{}}, not {regression!r}")
+        raise UsageError(f"regression must be a dict of defaults, or {{}}, not {regression!r}")
 
     def declare(build: _Build) -> _Build:
         for name in regression or ():
             if name not in inspect.signature(build).parameters:
-                raise ValueError(f"regression sets {name!r}, which the method does not take")
+                raise UsageError(f"regression sets {name!r}, which the method does not take")
         function: Any = build
         function.regression = None if regression is None else dict(regression)
         function.mixes_tasks = mixes_tasks

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.export.passes import move_to_device_pass
 
+from ocar_repro._errors import UsageError
 from ocar_repro._files import replacing
 from ocar_repro._gpu.host import served_by, upload
 
@@ -48,9 +49,9 @@ def exported(
             )
     except Exception as error:  # a trace can fail in many ways
         reason = str(error).strip().partition("\n")[0]
-        raise ValueError(f"PyTorch cannot export this predictor: {reason}") from error
+        raise UsageError(f"PyTorch cannot export this predictor: {reason}") from error
     if not any(limits.upper > 2**20 for limits in program.range_constraints.values()):
-        raise ValueError(
+        raise UsageError(
             "the network fixes the size of its batch, so its export would take only two samples: "
             "in its forward, write x.shape[0] or -1 in place of len(x)"
         )

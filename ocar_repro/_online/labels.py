@@ -5,6 +5,7 @@ that came first.
 """
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -21,9 +22,20 @@ from ocar_repro._data.labels import (
 )
 from ocar_repro._data.listing import composed
 from ocar_repro._data.storage import MOST_CLASSES
+from ocar_repro._errors import UsageError
 
 Class = int | str
 LabelCounts = dict[int, tuple[int, int]]  # how often each whole number came, and when first
+
+
+@dataclass(frozen=True)
+class Reading:
+    "What the labels of a batch come to."
+
+    likelihood: str
+    targets: Tensor  # class indices, or the targets of a regression
+    new: dict[int, Class]
+    counts: LabelCounts | None = None
 
 
 class Labels:
@@ -45,6 +57,27 @@ class Labels:
         # A label's exact text comes before any other spelling of it.
         self._indices = {label_key(label): index for index, label in new.items()} | self._indices
         self._indices |= {str(label): index for index, label in new.items()}
+
+    def declare(self, classes: Sequence[Any], likelihood: str | None) -> dict[int, Class]:
+        "Add the `classes` that the head already stands for, and return them."
+        indices, declared = self.encode(classes)
+        if len(declared) < len(indices):
+            raise UsageError("classes names a label twice")
+        self.add(declared)
+        if not (likelihood or declared):
+            self.counts = {}  # whole numbers may yet turn out to be regression targets
+        return declared
+
+    def read(self, values: list[Any], outputs: int, likelihood: str | None) -> Reading:
+        "The labels of a batch for a head with this many `outputs`. It changes nothing."
+        likelihood = likelihood or likelihood_of(values, outputs)
+        if likelihood == "gaussian":
+            return Reading(likelihood, regression_targets(values, outputs), {})
+        return Reading(likelihood, *self.encode(values), self.counted(values, outputs))
+
+    def accept(self, reading: Reading) -> None:
+        "Add the classes of a batch that has passed every check."
+        self.add(reading.new, reading.counts)
 
     def _key(self, label: Class) -> str:
         return str(label) if str(label) in self._indices else label_key(label)
@@ -73,7 +106,7 @@ class Labels:
         if new and self.counts is not None:
             require_one_spelling([*self.by_index.values(), *new.values()])
         if len(self.by_index) + len(new) > MOST_CLASSES:
-            raise ValueError(f"a learner takes at most {MOST_CLASSES:,} classes")
+            raise UsageError(f"a learner takes at most {MOST_CLASSES:,} classes")
         start = max(self.by_index, default=-1) + 1 if new else 0
         fresh = {key: index for index, key in enumerate(new, start)}
         keys = map(self._key, labels)
@@ -94,7 +127,7 @@ def _as_class(y: Any) -> Class:
     if isinstance(label, str):
         return composed(label)
     if abs(label) >= 2**63:
-        raise ValueError(f"the label {label} is too large for a tensor: pass it as a string")
+        raise UsageError(f"the label {label} is too large for a tensor: pass it as a string")
     return label if isinstance(label, bool) else int(label)
 
 
@@ -103,7 +136,7 @@ def _same_kind(first: Class, label: Class) -> Class:
     if isinstance(first, str) == isinstance(label, str):
         return label
     if not (is_number(label_key(first)) and is_number(label_key(label))):
-        raise ValueError(f"the labels mix names and numbers, such as {first!r} and {label!r}")
+        raise UsageError(f"the labels mix names and numbers, such as {first!r} and {label!r}")
     return str(label) if isinstance(first, str) else int(label_key(label))
 
 
@@ -122,7 +155,7 @@ def likelihood_of(values: list[Any], outputs: int) -> str:
     if (y % 1 > 0).any() or (outputs == 1 and not y.isfinite().all()):
         return "gaussian"
     if outputs == 1 and y.numel() == len(y):
-        raise ValueError(
+        raise UsageError(
             f"targets such as {y.flatten()[0]:.1f} could mean classification or regression: pass "
             'likelihood="categorical" or likelihood="gaussian"'
         )
@@ -139,7 +172,7 @@ def regression_targets(values: list[Any], outputs: int) -> Tensor:
     y = as_tensor(values, "y").cpu()
     require_bounded(y, "y", largest=1e30)
     if y.ndim > 2 or y[0].numel() != outputs:
-        raise ValueError(
+        raise UsageError(
             f"for regression the network needs an output for each target: it has {outputs}, "
             f"and y has {y[0].numel()} for each sample"
         )

@@ -22,6 +22,7 @@ from ocar_repro._build.settings import checked, choose
 from ocar_repro._build.trainer import Trainer
 from ocar_repro._data.arrays import as_list
 from ocar_repro._data.schema import Schema
+from ocar_repro._errors import UsageError
 from ocar_repro._gpu.host import upload
 from ocar_repro._gpu.precision import full_precision
 from ocar_repro._gpu.streams import synced_stream
@@ -32,7 +33,7 @@ from ocar_repro._online.batching import Batch, smallest_batch
 from ocar_repro._online.building import Builder, stream_for
 from ocar_repro._online.drift import DriftAdapter
 from ocar_repro._online.export import exported
-from ocar_repro._online.labels import Class, likelihood_of, outputs_for, regression_targets
+from ocar_repro._online.labels import outputs_for
 from ocar_repro._online.lock import FairLock
 from ocar_repro._online.saving import StreamState, save_learner, saved_state, writable
 from ocar_repro._signals import deferred_interrupt
@@ -83,12 +84,7 @@ class OnlineLearner:
         config = configure(None, method, seed, settings=settings, network=as_network(model))
         self._prepare(config, model, device, graphs)
         state = self._state
-        indices, declared = state.labels.encode(as_list(classes))
-        if len(declared) < len(indices):
-            raise ValueError("classes names a label twice")
-        state.labels.add(declared)
-        if not (likelihood or declared):
-            state.labels.counts = {}  # whole numbers may yet turn out to be regression targets
+        declared = state.labels.declare(as_list(classes), likelihood)
         if checked("drift", drift, bool):
             state.drift = DriftEnsemble()
         if declared or state.drift:
@@ -182,32 +178,27 @@ class OnlineLearner:
             setup = self._builder.setup(schema, max(known, outputs_for(values)))
         outputs = setup.model.head.out_features
 
-        likelihood = state.likelihood or likelihood_of(values, outputs)
-        new: dict[int, Class] = {}
-        counts = None
-        if likelihood == "gaussian":
-            targets = regression_targets(values, outputs)
-        else:
-            targets, new = state.labels.encode(values)
-            counts = state.labels.counted(values, outputs)
+        read = state.labels.read(values, outputs, state.likelihood)
+        likelihood = read.likelihood
+        new = read.new
         must_grow = known + len(new) > outputs
         if must_grow:
             require_growable(setup.model.head)
         trainer = trainer or self._builder.trainer(setup, likelihood, list(state.labels.by_index))
         inputs = trainer.validate(inputs)
         if state.drift and trainer.learner.head_labels() is None:
-            raise ValueError("drift=True needs probabilities, and this method gives labels only")
+            raise UsageError("drift=True needs probabilities, and this method gives labels only")
 
         # Every check has passed, so the learner may change.
         self._trainer = trainer
         state.schema = schema
         state.likelihood = likelihood
-        state.labels.add(new, counts)
+        state.labels.accept(read)
         if must_grow:
             trainer.grow_head(known + len(new), self._model)
         if new:
             state.queue.steps_since_new_class = 0
-        return inputs, targets
+        return inputs, read.targets
 
     def _buffer(self, inputs: Tensor, targets: Tensor) -> list[Batch]:
         "Queue the samples, and return the batches that are ready to be learnt."
@@ -259,7 +250,7 @@ class OnlineLearner:
     def predict_proba(self, x: Any) -> Any:
         "Class probabilities: for each sample, one for each of `classes`."
         if self._regresses:
-            raise ValueError("this learner does regression, so it has no classes: use predict")
+            raise UsageError("this learner does regression, so it has no classes: use predict")
         with self._predicting() as trainer:
             logits = self._apply(trainer, self._scores, x).to(self._output_dtype())
             return _like(x, logits.softmax(1))
@@ -281,7 +272,7 @@ class OnlineLearner:
 
     def _trained(self) -> Trainer:
         if not (self._trainer and self._state.batches):
-            raise ValueError("the learner has learnt nothing yet: call observe first")
+            raise UsageError("the learner has learnt nothing yet: call observe first")
         self._require_finite()
         return self._trainer
 
@@ -328,7 +319,7 @@ class OnlineLearner:
         With a `path`, it is also written there for `torch.export.load`.
         """
         if self._state.drift or self.schema.is_text:
-            raise ValueError("a learner of text, or with drift=True, cannot be exported: use save")
+            raise UsageError("a learner of text, or with drift=True, cannot be exported: use save")
         with self._predicting() as trainer:
             file = None if path is None else writable(path)
 
@@ -341,9 +332,9 @@ class OnlineLearner:
         "Save all that `load` needs to go on. The file is written whole or not at all."
         with self._working():
             if not self._trainer:
-                raise ValueError("the learner has seen nothing yet, so there is nothing to save")
+                raise UsageError("the learner has seen nothing yet, so there is nothing to save")
             if self._step_interrupted:
-                raise ValueError("the last batch was cut short: observe a whole one, and then save")
+                raise UsageError("the last batch was cut short: observe a whole one, and then save")
             self._is_finite = self._is_finite & self._trainer.has_finite_weights()
             self._require_finite()
             save_learner(self._trainer, self._state, path)

@@ -18,6 +18,7 @@ from ocar_repro._data.frames import matched
 from ocar_repro._data.listing import list_images
 from ocar_repro._data.number_formats import as_numbers
 from ocar_repro._data.tables import read_table
+from ocar_repro._errors import UsageError
 from ocar_repro._files import as_cell
 from ocar_repro._online.learner import OnlineLearner
 
@@ -72,4 +73,4 @@ def write_predictions(learner: OnlineLearner, places: Sequence[Path], out: TextI
     for row in chain.from_iterable(batches):
         writer.writerow(as_cell(cell) if isinstance(cell, str) else cell for cell in row)
     if unread:
-        raise ValueError(f"{len(unread)} of the images could not be read, and have no row")
+        raise UsageError(f"{len(unread)} of the images could not be read, and have no row")

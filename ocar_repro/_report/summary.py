@@ -29,6 +29,7 @@ from ocar_repro._build.config import TASK_KNOWLEDGE, configure
 from ocar_repro._build.extras import USUAL_EXTRAS
 from ocar_repro._build.formats import read_result
 from ocar_repro._build.presets import BENCHMARKS, Protocol
+from ocar_repro._errors import UsageError
 from ocar_repro._methods.methods import METHODS
 
 # For each column, its field in a record and the evaluation schedules that count.
@@ -353,7 +354,7 @@ def summarise(folder: Path) -> list[Table]:
         raise FileNotFoundError(f"{folder} is not a folder")
     paths = sorted(islice(folder.rglob("result.json"), MOST_RUNS + 1))
     if len(paths) > MOST_RUNS:
-        raise ValueError(f"{folder} holds over {MOST_RUNS:,} runs: report on a part of it")
+        raise UsageError(f"{folder} holds over {MOST_RUNS:,} runs: report on a part of it")
     if not (records := [record for path in paths if (record := _read(path))]):
         raise FileNotFoundError(f"{folder} holds no finished run (no result.json of ours)")
     return [_table(group) for group in grouped(records, _table_key)]

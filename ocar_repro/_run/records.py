@@ -27,6 +27,7 @@ from ocar_repro._build.formats import (
     as_checkpoint,
     read_result,
 )
+from ocar_repro._errors import UsageError
 from ocar_repro._files import load_tensors, replacing, save_json, save_tensors
 
 
@@ -40,7 +41,7 @@ def read_curve(folder: Path, tasks: int) -> pd.DataFrame:
         curve = pd.read_csv(BytesIO(text))
         if text.endswith(b"\n") and curve.iloc[-1][["train_task", "eval_task"]].eq(tasks).all():
             return curve
-    raise ValueError(f"{path} is cut short. The command that made it rebuilds it")
+    raise UsageError(f"{path} is cut short. The command that made it rebuilds it")
 
 
 def load_runs(folder: str | os.PathLike[str]) -> pd.DataFrame:
@@ -138,7 +139,7 @@ class RunFolder:
         try:
             contents = load_tensors(path)
         except ValueError as error:
-            raise ValueError(f"{error}. Restore it, or move it away to start again") from error
+            raise UsageError(f"{error}. Restore it, or move it away to start again") from error
         contents = as_checkpoint(path, contents)
         # A run that failed on its first batch has nothing to protect.
         return None if contents["progress"].get("batches") == 0 else self._ours(contents)

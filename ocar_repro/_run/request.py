@@ -10,6 +10,7 @@ import torch
 
 from ocar_repro._benchmarks.datasets import Dataset
 from ocar_repro._build.config import Config, Network
+from ocar_repro._errors import UsageError
 from ocar_repro._run.stream import benchmark_of
 
 
@@ -42,7 +43,7 @@ def load_data(config: Config, data: Any, test_data: Any = None) -> Dataset:
     if config.benchmark == "tensors" and not is_path(data):
         return load(data, test_data, **config.options_of(load))
     if config.benchmark == "tensors" or not is_path(data) or test_data is not None:
-        raise ValueError(
+        raise UsageError(
             "tensors and Datasets, as data and test_data, go with the benchmark 'tensors'. "
             "Every other benchmark takes a path as data"
         )

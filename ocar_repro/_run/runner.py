@@ -10,6 +10,7 @@ import torch
 from ocar_repro._build.config import Network, configure
 from ocar_repro._build.device import choose_device
 from ocar_repro._build.settings import Settings, checked
+from ocar_repro._errors import UsageError
 from ocar_repro._limits import Tasks, Workers
 from ocar_repro._run import machine
 from ocar_repro._run.execution import run_alone
@@ -83,7 +84,7 @@ def run(
     if tensorboard:
         require_tensorboard(out)
     if not (on_evaluation is None or callable(on_evaluation)):
-        raise ValueError(f"on_evaluation must be a function, not {on_evaluation!r:.60}")
+        raise UsageError(f"on_evaluation must be a function, not {on_evaluation!r:.60}")
     stop = None if stop_after_task is None else checked("stop_after_task", stop_after_task, Tasks)
     threads = None if threads is None else checked("threads", threads, Workers)
     request = Request(

@@ -12,6 +12,7 @@ from torch import Tensor
 from ocar_repro._benchmarks.datasets import Dataset
 from ocar_repro._build.config import Config
 from ocar_repro._build.device import memory_of
+from ocar_repro._errors import UsageError
 from ocar_repro._nn.networks import mlp
 from ocar_repro._run.stream import benchmark_of
 
@@ -74,7 +75,7 @@ def require_room(
         lower = max(needs, key=lambda name: needs[name])
         if "image_size" in config.options:
             lower += ", or image_size"
-        raise ValueError(
+        raise UsageError(
             f"this run needs over {total / 1e9:.0f} GB, and {device} has {room / 1e9:.0f}: "
             f"lower {lower}"
         )

@@ -11,6 +11,7 @@ from ocar_repro._benchmarks.datasets import Dataset
 from ocar_repro._benchmarks.streams import Task, make_stream, mix
 from ocar_repro._build.config import TASK_KNOWLEDGE, Config
 from ocar_repro._build.presets import BENCHMARKS, Benchmark
+from ocar_repro._errors import UsageError
 
 
 def benchmark_of(config: Config) -> Benchmark:
@@ -24,7 +25,7 @@ def _count_tasks(config: Config, dataset: Dataset) -> int:
     if dataset.domains:
         tasks = int(dataset.domains[0].max()) + 1
         if "tasks" in config.given and config.options.get("tasks", asked) != tasks:
-            raise ValueError(f"this data comes in {tasks} tasks, so tasks cannot be changed")
+            raise UsageError(f"this data comes in {tasks} tasks, so tasks cannot be changed")
         return tasks
     fitting = max(1, len(dataset.classes) // benchmark_of(config).classes_per_task)
     return asked if "tasks" in config.given else min(asked, fitting)
@@ -49,7 +50,7 @@ def settle(config: Config, dataset: Dataset, stop: int | None) -> tuple[Config, 
     "The complete configuration for `dataset`, and its stream up to task `stop`."
     protocol = replace(config.protocol, tasks=_count_tasks(config, dataset))
     if stop and stop > protocol.tasks:
-        raise ValueError(f"bad value stop_after_task={stop}: the stream has {protocol.tasks} tasks")
+        raise UsageError(f"bad value stop_after_task={stop}: the stream has {protocol.tasks} tasks")
     extras = config.extras
     if dataset.is_ordered and "order" not in config.given - config.hyperparameters.keys():
         is_rearranged = extras.blurry or (extras.class_order and not dataset.domains)

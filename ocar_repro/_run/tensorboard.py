@@ -6,13 +6,15 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from ocar_repro._errors import UsageError
+
 
 def require_tensorboard(out: object) -> None:
     "Refuse, before a run starts, logs that could not be written."
     if out is None:
-        raise ValueError("tensorboard=True writes into the run's folder: pass out too")
+        raise UsageError("tensorboard=True writes into the run's folder: pass out too")
     if find_spec("tensorboard") is None:
-        raise ValueError("these logs need TensorBoard: pip install tensorboard")
+        raise UsageError("these logs need TensorBoard: pip install tensorboard")
 
 
 @contextmanager

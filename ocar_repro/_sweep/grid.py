@@ -23,6 +23,7 @@ from ocar_repro._build.named_network import find_network
 from ocar_repro._build.own_method import Method, find_method
 from ocar_repro._build.presets import BENCHMARKS
 from ocar_repro._build.settings import Settings, choose, keywords, pairs
+from ocar_repro._errors import UsageError
 from ocar_repro._run.records import RunFolder, as_it_began
 from ocar_repro._run.request import load_data
 from ocar_repro._run.resuming import answers
@@ -83,13 +84,13 @@ def parse_seeds(text: str) -> list[int]:
     for item in re.split(r"[,\s]+", text.strip(", ")):
         ends = re.fullmatch(r"(\d{1,38})(?:-(\d{1,38}))?", item)
         if not ends:
-            raise ValueError(malformed)
+            raise UsageError(malformed)
         first = int(ends[1])
         last = int(ends[2] or first)
         if last < first:
-            raise ValueError(malformed)
+            raise UsageError(malformed)
         if len(seeds) + last - first >= MOST_SEEDS:
-            raise ValueError(f"bad seeds {text!r}: a sweep takes at most {MOST_SEEDS:,}")
+            raise UsageError(f"bad seeds {text!r}: a sweep takes at most {MOST_SEEDS:,}")
         seeds += range(first, last + 1)
     return list(dict.fromkeys(seeds))
 
@@ -102,7 +103,7 @@ def _find_methods(names: Sequence[str]) -> Methods:
     distinct = dict.fromkeys(name if ":" in name else find_method(name).name for name in names)
     methods = {name: find_method(name) for name in distinct}
     if len({_folder_name(method).lower() for method in methods.values()}) < len(methods):
-        raise ValueError("two of these methods have the same name: rename a file or a function")
+        raise UsageError("two of these methods have the same name: rename a file or a function")
     return methods
 
 
@@ -142,10 +143,10 @@ def _axes(varied: Settings) -> list[list[str]]:
     for key, text in pairs(varied):
         values = dict.fromkeys(value.strip() for value in text.split(",") if value.strip())
         if not values:
-            raise ValueError(f"--vary {key} lists no values: write them as in {key}=1,2")
+            raise UsageError(f"--vary {key} lists no values: write them as in {key}=1,2")
         axes.append([f"{key}={value}" for value in values])
     if math.prod(map(len, axes)) > _MOST_VARIANTS:
-        raise ValueError(f"--vary gives over {_MOST_VARIANTS:,} combinations")
+        raise UsageError(f"--vary gives over {_MOST_VARIANTS:,} combinations")
     return axes
 
 
@@ -161,7 +162,7 @@ def _variants(
             if variant not in variants:  # a method without these settings runs once
                 variants.append(variant)
     if len({(variant.method, variant.suffix.lower()) for variant in variants}) < len(variants):
-        raise ValueError("two values of --vary would share a folder: sweep them apart")
+        raise UsageError("two values of --vary would share a folder: sweep them apart")
     return variants
 
 
@@ -174,12 +175,12 @@ def _tuned(benchmark: str, methods: Methods, studies: Sequence[Path]) -> dict[st
     for folder in studies:
         fixed, best = read_study(folder)
         if fixed["benchmark"] != benchmark:
-            raise ValueError(f"{folder} was tuned on {fixed['benchmark']}, not on {benchmark}")
+            raise UsageError(f"{folder} was tuned on {fixed['benchmark']}, not on {benchmark}")
         name = names.get(fixed["method"])
         if name is None:
-            raise ValueError(f"{folder} tuned {fixed['method']}, which --methods does not name")
+            raise UsageError(f"{folder} tuned {fixed['method']}, which --methods does not name")
         if name in tuned:
-            raise ValueError(f"two studies tuned {fixed['method']}: give one")
+            raise UsageError(f"two studies tuned {fixed['method']}: give one")
         hyperparameters = keywords(methods[name].build, after=1).keys() - TASK_KNOWLEDGE
         taken = hyperparameters | OF_THE_OPTIMISER
         tuned[name] = {k: v for k, v in fixed.items() if k in taken and v is not None} | best

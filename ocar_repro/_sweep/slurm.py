@@ -20,6 +20,7 @@ from typing import Any
 
 import submitit
 
+from ocar_repro._errors import UsageError
 from ocar_repro._sweep.grid import Job, command_of, in_fleets
 from ocar_repro._sweep.local import error_message
 
@@ -40,13 +41,13 @@ class _Task(submitit.helpers.Checkpointable):
 def parse_minutes(text: str) -> int:
     "Minutes in a time limit of one of Slurm's forms: M, M:S, H:M:S, D-H, D-H:M or D-H:M:S."
     if not re.fullmatch(r"(\d+-)?\d+(:\d+){0,2}", text):
-        raise ValueError(f"bad time {text!r}: write minutes, or as in 4:00:00 or 1-12")
+        raise UsageError(f"bad time {text!r}: write minutes, or as in 4:00:00 or 1-12")
     days, _, clock = text.rpartition("-")
     fields = [int(field) for field in clock.split(":")]
     units = (3600, 60, 1) if days or len(fields) == 3 else (60, 1)
     seconds = 86400 * int(days or 0) + sum(n * unit for n, unit in zip(fields, units, strict=False))
     if seconds < 180:
-        raise ValueError(
+        raise UsageError(
             f"--time {text} leaves no time to train: a job stops 90 s before its limit"
         )
     return math.ceil(seconds / 60)
@@ -104,7 +105,7 @@ def submit(
     try:
         handles = executor.map_array(_Task(main), commands)
     except submitit.core.utils.FailedJobError as error:
-        raise ValueError(f"Slurm refused the jobs: {' '.join(str(error).split())}") from error
+        raise UsageError(f"Slurm refused the jobs: {' '.join(str(error).split())}") from error
     for fleet, handle in zip(fleets, handles, strict=True):
         for job in fleet:
             ids[job.name] = handle.job_id

@@ -26,6 +26,7 @@ from ocar_repro._benchmarks.metrics import average_anytime_accuracy
 from ocar_repro._build.config import TASK_KNOWLEDGE, Config, known_settings
 from ocar_repro._build.device import devices_like
 from ocar_repro._build.settings import checked, choose, pairs
+from ocar_repro._errors import UsageError
 from ocar_repro._gpu.fleet import Steps, round_robin
 from ocar_repro._limits import Rate, Share
 from ocar_repro._run.experiment import Experiment
@@ -47,7 +48,7 @@ def _given_ranges(config: Config, ranges: Sequence[str]) -> Space:
         key = choose(f"hyperparameter of {config.method.name}", key, config.hyperparameters)
         ends = [checked(key, end, known[key].annotation) for end in text.split(":")]
         if len(ends) != 2 or isinstance(ends[0], str) or not ends[0] < ends[1]:
-            raise ValueError(f"a range is written {key}=low:high, not {text!r}")
+            raise UsageError(f"a range is written {key}=low:high, not {text!r}")
         low, high = ends
         log = 0 < 10 * low <= high
         if isinstance(low, int) and isinstance(high, int):
@@ -82,13 +83,13 @@ def search_space(config: Config, ranges: Sequence[str] | None = None) -> Space:
     """
     space = _given_ranges(config, ranges) if ranges else _default_ranges(config)
     if not space:
-        raise ValueError(f"{config.method.name} has nothing to search: add --search key=low:high")
+        raise UsageError(f"{config.method.name} has nothing to search: add --search key=low:high")
     return space
 
 
 def _trial(experiment: Experiment, metric: str, folder: RunFolder | None = None) -> Steps:
     if metric == "aaa" and not experiment.has_anytime_accuracy:
-        raise ValueError(f"{experiment.config.method.name} has no AAA: use --metric acc")
+        raise UsageError(f"{experiment.config.method.name} has no AAA: use --metric acc")
     if folder:
         folder.path.mkdir(exist_ok=True)
         with suppress(ValueError, FileExistsError):  # then the trial starts again
@@ -217,7 +218,7 @@ def read_study(folder: Path) -> tuple[dict[str, Any], dict[str, Any]]:
             return study.user_attrs["identity"], study.best_params
     except (KeyError, ValueError):
         pass
-    raise ValueError(f"{journal} holds no finished trial that learnt: run ocar tune further")
+    raise UsageError(f"{journal} holds no finished trial that learnt: run ocar tune further")
 
 
 def _propose(

@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ..._errors import UsageError
 from ..._gpu.host import on_host
 from .distortions import grey, resized_crop, rotations, sometimes
 from ..buffer import Drawn
@@ -51,7 +52,7 @@ class RotationReplay(Replay):
     def __init__(self, setup: Setup, lr: float, capturable: bool = False) -> None:
         shape = setup.memory.images.shape
         if len(shape) != 4 or shape[1] != shape[2]:
-            raise ValueError("ocm and onpro rotate their inputs, so they must be square images")
+            raise UsageError("ocm and onpro rotate their inputs, so they must be square images")
         super().__init__(setup, lr, capturable=capturable)
         width = setup.model.head.in_features
         device = setup.device

@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..._errors import UsageError
 from .mir import look_ahead
 from ..replay import Replay, augmented, cross_entropy
 from ..setup import Setup
@@ -52,7 +53,7 @@ class AdversarialReplay(Replay):
         steps: int,
     ) -> None:
         if setup.memory.images.dtype == torch.long:
-            raise ValueError("rar perturbs its inputs, so they cannot be whole numbers")
+            raise UsageError("rar perturbs its inputs, so they cannot be whole numbers")
         super().__init__(setup, lr, capturable=True)
         self.look_ahead_lr = look_ahead_lr
         self.weight = weight

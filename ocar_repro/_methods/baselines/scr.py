@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ..._errors import UsageError
 from .distortions import grey, jitter, resized_crop, sometimes
 from ..replay import SCORE_TO_LOGIT, Replay
 from ..setup import Setup
@@ -30,7 +31,7 @@ class ContrastiveReplay(Replay):
 
     def __init__(self, setup: Setup, lr: float, temperature: float) -> None:
         if setup.memory.images.ndim != 4:
-            raise ValueError("scr and mose distort their inputs, so they must be images")
+            raise UsageError("scr and mose distort their inputs, so they must be images")
         super().__init__(setup, lr, capturable=True)
         width = setup.model.head.in_features
         device = setup.device
