@@ -1,6 +1,8 @@
 """Running a Hugging Face model on the padded tokens that the replay buffer holds."""
 
 import inspect
+from contextlib import suppress
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -35,11 +37,23 @@ class FromTokens(nn.Module):
         one_token = pack_tokens({"input_ids": [[1]]}, 1).to(weight.device)
         with evaluating(model), torch.no_grad():
             classifies, values = self._states(one_token)
+            if classifies and "token_type_ids" in self.keys and self._embeds_types(one_token):
+                self.keys.remove("token_type_ids")
         self.head = None if classifies else nn.Linear(values.shape[1], 1).to(weight)
+
+    def _embeds_types(self, x: Tensor) -> bool:
+        "Whether token types are looked up as words, as in GPT-2, whose tokenizer gives none."
+        lookups: list[None] = []
+        with suppress(AttributeError, NotImplementedError):  # it does not name its embedding
+            words = cast(Any, self.model).get_input_embeddings()
+            with words.register_forward_hook(lambda *_: lookups.append(None)):
+                self._states(x)
+        return len(lookups) > 1
 
     def _states(self, x: Tensor) -> tuple[bool, Tensor]:
         "Whether the model classifies, and its logits or else the mean of its last states."
-        longest = int((x[:, 1] > 0).sum(1).max().clamp(min=1))
+        # Only an example batch has no tokens. It needs two positions to show how they are pooled.
+        longest = int((x[:, 1] > 0).sum(1).max()) or 2
         x = x[..., :longest]
         ids = x[:, 0].where(x[:, 0] >= 0, self.padding)
         mask, types = x[:, 1:].clamp(min=0).unbind(1)

@@ -81,7 +81,7 @@ def test_frozen_features_are_computed_once_for_all_methods_and_seeds(network, pn
         log.write_text("")
         run(method=method, seed=seed, data=png_tree, network=network, set="freeze=true", **QUICK)
         counts.append(sum(map(int, log.read_text().split())))
-    assert counts[0] == 32 + counts[1] and counts[1] == counts[2] <= 7  # but for a first look
+    assert counts[0] == 32 + counts[1] and counts[1] == counts[2] <= 15  # but for first looks
 
 
 def test_the_cache_tells_apart_networks_with_the_same_weights(png_tree, tmp_path):

@@ -58,7 +58,8 @@ class MomentumDistillation(Replay):
     def update_weights(self) -> None:
         super().update_weights()
         for mean, latest in zip(self.teacher.parameters(), self.trained_parameters(), strict=True):
-            mean.lerp_(latest, self.rate)
+            if latest.requires_grad:  # a frozen one may be a mask, with −∞ in it
+                mean.lerp_(latest, self.rate)
 
     def uses_optimiser(self) -> bool:
         return True
@@ -67,7 +68,8 @@ class MomentumDistillation(Replay):
     def class_scores(self, images: Tensor) -> Tensor:
         blend = copy_of(self.setup.model)
         for ours, theirs in zip(blend.parameters(), self.teacher.parameters(), strict=True):
-            ours.lerp_(theirs, 0.5)
+            if ours.requires_grad:
+                ours.lerp_(theirs, 0.5)
         return self.evaluate_network(blend, images)
 
     def grow_head(self, outputs: int) -> None:

@@ -4,7 +4,6 @@
 __all__ = ['update_ema', 'WeightEMA', 'Averaged']
 
 # %% ../../../nbs/2_methods/20_average.ipynb #f5634142
-from itertools import chain
 from typing import Any, ClassVar
 
 import torch
@@ -12,7 +11,7 @@ from torch import Tensor, nn
 
 from ..base import Part, Predictor
 from ..setup import Setup
-from ..._nn.networks import Classifier, copy_of
+from ..._nn.networks import Classifier, copy_of, is_trained
 
 # %% ../../../nbs/2_methods/20_average.ipynb #995d2070
 @torch.no_grad()
@@ -21,12 +20,27 @@ def update_ema(
 ) -> None:
     "Move `average` towards `model`. It remembers at most one in `spans` of the `batches` so far."
     rate = max(rate, spans / (spans - 1 + batches))
-    ours, theirs = (chain(m.parameters(), m.buffers()) for m in (average, model))
-    pairs = list(zip(ours, theirs, strict=True))
-    real = [pair for pair in pairs if pair[0].is_floating_point()]
-    torch._foreach_lerp_([mean for mean, _ in real], [latest for _, latest in real], rate)
-    if counts := [pair for pair in pairs if not pair[0].is_floating_point()]:
-        torch._foreach_copy_([mean for mean, _ in counts], [latest for _, latest in counts])
+    averaged: dict[Tensor, Tensor] = {}  # as dictionaries, so that tied weights move once
+    copied: dict[Tensor, Tensor] = {}
+    for ours, theirs in zip(average.modules(), model.modules(), strict=True):
+        means = {**ours._parameters, **ours._buffers}
+        for name, latest in {**theirs._parameters, **theirs._buffers}.items():
+            if latest is None:
+                continue
+            mean = means.get(name)
+            if mean is None or (name in theirs._buffers and mean.shape != latest.shape):
+                ours._buffers[name] = latest.clone()  # a cache, which `forward` has replaced
+            elif is_trained(theirs, latest):
+                averaged[mean] = latest
+            elif name in theirs._buffers and latest.is_floating_point():
+                moved = mean.to(latest.dtype).lerp(latest, rate)
+                copied[mean] = moved.where(moved.isfinite(), latest)
+            else:
+                copied[mean] = latest
+    if averaged:
+        torch._foreach_lerp_(list(averaged), list(averaged.values()), rate)
+    if copied:
+        torch._foreach_copy_(list(copied), list(copied.values()))
 
 # %% ../../../nbs/2_methods/20_average.ipynb #cc0f8a42
 class WeightEMA(Part):
