@@ -12,9 +12,10 @@ import shutil
 import sys
 import uuid
 import zipfile
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from io import BytesIO
 from pathlib import Path
 from types import NoneType
 from typing import Any, BinaryIO
@@ -135,21 +136,33 @@ def save_json(contents: object, path: Path) -> None:
         file.write(json.dumps(contents, indent=1, allow_nan=False).encode() + b"\n")
 
 
-_PLAIN_TYPES = (int, float, bool, str, NoneType)
+_PLAIN_TYPES = (int, float, bool, str, NoneType, torch.Tensor, torch.nn.Parameter)
+
+
+def _loads_again(value: object) -> bool:
+    try:
+        torch.save(value, file := BytesIO())
+        torch.load(BytesIO(file.getvalue()), map_location="cpu", weights_only=True)
+    except Exception:  # an object's own pickling can raise anything
+        return False
+    return True
 
 
 def require_plain(value: object, name: str) -> None:
     "Refuse now what `load_tensors` would refuse later."
-    if type(value) in (dict, OrderedDict) and isinstance(value, dict):
+    if type(value) in (dict, OrderedDict, Counter) and isinstance(value, dict):
         for key, item in value.items():
             require_plain(key, f"a key of {name}")
             require_plain(item, f"{name}[{key!r}]")
-    elif type(value) in (list, tuple, set, torch.Size) and isinstance(value, Iterable):
+    elif type(value) in (list, tuple, set) and isinstance(value, Iterable):
         for item in value:
             require_plain(item, name)
-    elif not isinstance(value, torch.Tensor) and type(value) not in _PLAIN_TYPES:
+    elif type(value) not in _PLAIN_TYPES and not _loads_again(value):
         kind = type(value).__name__
-        raise UsageError(f"{name} holds a {kind}: only tensors and plain values can be saved")
+        raise UsageError(
+            f"{name} holds a {kind}, which torch.load refuses with weights_only=True: "
+            "save tensors and plain values"
+        )
 
 
 def save_tensors(contents: dict[str, Any], path: Path) -> None:

@@ -1,4 +1,4 @@
-"""Deferring Ctrl-C, SIGTERM and Slurm's SIGUSR2 to the end of a batch.
+"""Deferring Ctrl-C, SIGTERM and other signals to the end of a batch.
 
 A signal in the middle of a step would leave half the weights updated. So signals are collected, and
 delivered when the block ends. A second Ctrl-C is delivered at once. Python handles signals on the
@@ -9,11 +9,14 @@ import os
 import signal
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from types import FrameType
 
 _is_interruptible = ContextVar("is_interruptible", default=False)
+# The signals that ask a program to stop or to save. Looking up all sixty would slow a small batch.
+_NAMES = "SIGINT SIGTERM SIGHUP SIGQUIT SIGUSR1 SIGUSR2 SIGALRM SIGXCPU SIGBREAK".split()
+_STOP_OR_SAVE: list[int] = [getattr(signal, name) for name in _NAMES if hasattr(signal, name)]
 
 
 class _CutShort(BaseException):
@@ -35,26 +38,37 @@ def _handling(
 
 
 @contextmanager
-def deferred_interrupt() -> Iterator[None]:
-    """Defer Ctrl-C alone, and on leaving pass it to the handler that the program had.
+def deferred_handlers(*, keyboard_interrupt: bool = True) -> Iterator[None]:
+    """Defer the signal handlers that the program has set, and call them on leaving.
 
-    This is for code that runs in a user's own loop, so it prints nothing and leaves SIGTERM alone.
+    This is for code that runs in a user's own loop, so it prints nothing, and a signal without a
+    handler does what it always does. Without `keyboard_interrupt`, Python's own is not deferred.
     """
-    handler = signal.getsignal(signal.SIGINT)
-    if not callable(handler):  # Ctrl-C is ignored, or is not Python's to handle
+    handlers = {
+        number: handler
+        for number in _STOP_OR_SAVE
+        if callable(handler := signal.getsignal(number))
+        and (keyboard_interrupt or handler is not signal.default_int_handler)
+    }
+    if not handlers:
         yield
         return
-    frames: list[FrameType | None] = []
+    frames: dict[int, FrameType | None] = {}
 
     def collect(number: int, frame: FrameType | None) -> None:
-        frames.append(frame)
-        if len(frames) > 1:
-            handler(number, frame)
+        if number == signal.SIGINT and number in frames:
+            del frames[number]  # a handler that raises is not called again
+            handlers[number](number, frame)
+        frames[number] = frame
 
-    with _handling([signal.SIGINT], collect):
-        yield
-    if frames:
-        handler(signal.SIGINT, frames[0])
+    try:
+        with _handling(handlers, collect):
+            yield
+    finally:
+        if frames:
+            with ExitStack() as calls:  # each is called, even if an earlier one raises
+                for number, frame in reversed(frames.items()):
+                    calls.callback(handlers[number], number, frame)
 
 
 @contextmanager

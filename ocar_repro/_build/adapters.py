@@ -65,6 +65,17 @@ def as_learner(built: object, method: str) -> Learner:
     return Adapted(built)
 
 
+def has_own_prediction(learner: Learner) -> bool:
+    "Whether predicting runs code of a user's method."
+    if not isinstance(learner, Replay):
+        return True
+    code: list[Any] = [learner.predict, learner.predict_on_device, learner.class_scores]
+    code += [learner.evaluate_network, learner.finish_stream]
+    if learner._predictor:
+        code.append(learner._predictor.scores)
+    return not all(str(getattr(f, "__module__", "")).startswith("ocar_repro.") for f in code)
+
+
 def grow_attributes(learner: Learner, outputs: int) -> None:
     "Grow the heads of the model's copies that a user's learner, or its loss, has not declared."
     own = learner.own if isinstance(learner, Adapted) else learner

@@ -189,6 +189,7 @@ class ReplayStages(ReplayBase):
 
 # %% ../../nbs/2_methods/05_replay.ipynb #6bb7bc82
 SCORE_TO_LOGIT = 10  # for methods whose scores lie between 0 and 1
+_NO_LABEL = -1  # the prediction before any class is known, which is never right
 
 
 class ReplayPredictions(ReplayBase):
@@ -212,6 +213,8 @@ class ReplayPredictions(ReplayBase):
 
     @torch.no_grad()
     def _best_labels(self, images: Tensor, scores: Tensor | None) -> Tensor:
+        if not self.head_labels():  # as when a subclass holds its first batches back
+            return torch.full((len(images),), _NO_LABEL)
         scores = self.class_scores(images) if scores is None else scores
         labels: Tensor = upload(torch.tensor(self.head_labels()), scores.device)
         return labels[scores[:, : len(labels)].argmax(1)]

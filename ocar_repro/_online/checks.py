@@ -14,12 +14,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ocar_repro._build.seeding import seeded
 from ocar_repro._online.learner import OnlineLearner
 
 
 def _network() -> nn.Module:
-    with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(0)
+    with seeded(0, torch.device("cpu")):
         layers = nn.Conv2d(3, 4, 3, 2), nn.BatchNorm2d(4), nn.Tanh(), nn.Flatten()
         return nn.Sequential(*layers, nn.Linear(36, 1))
 

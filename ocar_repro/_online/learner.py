@@ -6,7 +6,7 @@ of its arguments before it changes anything, so a refused batch leaves no trace.
 
 import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, Self
 
@@ -17,7 +17,9 @@ from ocar_repro._benchmarks.datasets import in_parts
 from ocar_repro._build.config import Config, configure
 from ocar_repro._build.device import choose_device
 from ocar_repro._build.formats import read_saved
+from ocar_repro._build.own_network import densify_gradients
 from ocar_repro._build.restore import as_network, fit_to, saved_config
+from ocar_repro._build.seeding import generator_lock
 from ocar_repro._build.settings import checked, choose
 from ocar_repro._build.trainer import Trainer
 from ocar_repro._data.arrays import as_list
@@ -29,14 +31,16 @@ from ocar_repro._gpu.streams import synced_stream
 from ocar_repro._methods.drift import DriftEnsemble
 from ocar_repro._methods.growth import require_growable
 from ocar_repro._nn.engine import engine_on
+from ocar_repro._nn.networks import deep_copy
 from ocar_repro._online.batching import Batch, smallest_batch
 from ocar_repro._online.building import Builder, stream_for
+from ocar_repro._online.draws import Draws
 from ocar_repro._online.drift import DriftAdapter
 from ocar_repro._online.export import exported
 from ocar_repro._online.labels import outputs_for
 from ocar_repro._online.lock import FairLock
 from ocar_repro._online.saving import StreamState, save_learner, saved_state, writable
-from ocar_repro._signals import deferred_interrupt
+from ocar_repro._signals import deferred_handlers
 
 _CHECK_EVERY = 128  # batches, on a GPU, where a check makes the host wait
 
@@ -104,6 +108,7 @@ class OnlineLearner:
         self._builder = Builder(config, self._model, self._device, engine)
         self._stream = stream_for(self, engine, self._device) if graphs else None
         self._lock = FairLock()
+        self._draws = Draws()
         self._trainer: Trainer | None = None
         self._state = StreamState(self._builder.schema())
         self._step_interrupted = False
@@ -113,10 +118,33 @@ class OnlineLearner:
         kind = "regression" if self._regresses else f"{len(self._classes())} classes"
         return f"OnlineLearner({self._config.method.name}, {kind}, {self._state.batches} batches)"
 
+    def __getstate__(self) -> dict[str, Any]:
+        # A copy: pickling goes on after the lock is released, and multiprocessing shares tensors.
+        return self._copied_attributes({id(self): self})
+
+    def __setstate__(self, attributes: dict[str, Any]) -> None:
+        vars(self).update(attributes)
+        if self._trainer and not self._trainer.is_ours:
+            densify_gradients(self._trainer.model)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        twin = memo[id(self)] = type(self).__new__(type(self))
+        twin.__setstate__(self._copied_attributes(memo))
+        return twin
+
+    def _copied_attributes(self, memo: dict[int, Any]) -> dict[str, Any]:
+        "The attributes as they are between two batches, but for CUDA's graphs and stream."
+        for uncopied in (self._stream, self._builder.engine.graphs):
+            if uncopied is not None:
+                memo[id(uncopied)] = None
+        # A network may refer to its learner, which is then copied from inside one of its calls.
+        with nullcontext() if self._lock.is_ours() else self._working():
+            return deep_copy(vars(self), memo)
+
     @property
     def classes(self) -> list[int | str]:
         "The labels learnt so far, in the order of the columns of `predict_proba`."
-        with self._lock:
+        with deferred_handlers(keyboard_interrupt=False), self._lock:
             return self._classes()
 
     @property
@@ -139,11 +167,15 @@ class OnlineLearner:
         return [labels[index] for index in order or labels] if labels else []
 
     @contextmanager
-    def _working(self) -> Iterator[None]:
-        "Hold the lock, with our own CUDA stream and precision whatever surrounds the call."
-        with self._lock, synced_stream(self._stream), torch.inference_mode(False):
-            with full_precision(self._device):
-                yield
+    def _working(self, learns: bool = False) -> Iterator[None]:
+        """Hold the lock, with our own CUDA stream and precision whatever surrounds the call.
+
+        A signal's handler runs once the lock is free, so it may use the learner.
+        """
+        with deferred_handlers(keyboard_interrupt=learns), self._lock:
+            with synced_stream(self._stream), torch.inference_mode(False):
+                with full_precision(self._device):
+                    yield
 
     # Learning
 
@@ -154,13 +186,13 @@ class OnlineLearner:
             x: A tensor, an array, a table, a tokenizer's output, or a list of PIL images or files.
             y: A label for each sample, as whole numbers or names, or the targets of a regression.
         """
-        with self._working(), deferred_interrupt():
+        with self._working(learns=True):
             encoded = self._encode(x, y)
             batches = self._buffer(*encoded) if encoded else []
             if batches:  # under the same lock, so that no thread sees new classes before a step
                 self._learn(*batches[0])
-        for batch in batches[1:]:  # other threads, and Ctrl-C, get in between these
-            with self._working(), deferred_interrupt():
+        for batch in batches[1:]:  # other threads, and signals, get in between these
+            with self._working(learns=True):
                 self._learn(*batch)
 
     def _encode(self, x: Any, y: Any) -> Batch | None:
@@ -175,7 +207,8 @@ class OnlineLearner:
         if trainer := self._trainer:
             setup = trainer.setup
         else:
-            setup = self._builder.setup(schema, max(known, outputs_for(values)))
+            with generator_lock():
+                setup = self._builder.setup(schema, max(known, outputs_for(values)))
         outputs = setup.model.head.out_features
 
         read = state.labels.read(values, outputs, state.likelihood)
@@ -184,7 +217,9 @@ class OnlineLearner:
         must_grow = known + len(new) > outputs
         if must_grow:
             require_growable(setup.model.head)
-        trainer = trainer or self._builder.trainer(setup, likelihood, list(state.labels.by_index))
+        if not trainer:
+            with generator_lock():
+                trainer = self._builder.trainer(setup, likelihood, list(state.labels.by_index))
         inputs = trainer.validate(inputs)
         if state.drift and trainer.learner.head_labels() is None:
             raise UsageError("drift=True needs probabilities, and this method gives labels only")
@@ -217,7 +252,7 @@ class OnlineLearner:
         state.batches += 1
         state.queue.steps_since_new_class += 1
         self._step_interrupted = True  # and stays so, if the step raises
-        with torch.enable_grad():
+        with self._draws.sparing_threads(self._trainer, trains=True), torch.enable_grad():
             is_finite = self._trainer.observe(inputs.contiguous(), targets, state.batches)
         self._is_finite = self._is_finite & is_finite
         self._step_interrupted = False
@@ -273,6 +308,8 @@ class OnlineLearner:
     def _trained(self) -> Trainer:
         if not (self._trainer and self._state.batches):
             raise UsageError("the learner has learnt nothing yet: call observe first")
+        if self._trainer.learner.head_labels() == []:
+            raise UsageError("the method has learnt nothing yet, as it holds its batches back")
         self._require_finite()
         return self._trainer
 
@@ -280,7 +317,8 @@ class OnlineLearner:
     def _predicting(self) -> Iterator[Trainer]:
         with self._working(), torch.no_grad():
             trainer = self._trained()
-            with trainer.seeded("evaluation"):
+            trains = trainer.learner.needs_finishing()  # GDumb fits when it is asked to predict
+            with self._draws.sparing_threads(trainer, trains), trainer.seeded("evaluation"):
                 yield trainer
 
     def _output_dtype(self) -> torch.dtype:
@@ -337,7 +375,8 @@ class OnlineLearner:
                 raise UsageError("the last batch was cut short: observe a whole one, and then save")
             self._is_finite = self._is_finite & self._trainer.has_finite_weights()
             self._require_finite()
-            save_learner(self._trainer, self._state, path)
+            with self._draws.sparing_threads(self._trainer, trains=False):
+                save_learner(self._trainer, self._state, path)
 
     @classmethod
     def load(
@@ -365,7 +404,7 @@ class OnlineLearner:
         self = cls.__new__(cls)
         self._prepare(saved_config(saved, model, method, settings), model, device, graphs)
         self._state = saved_state(saved, self.schema, self._device)
-        with self._working():
+        with self._working(), generator_lock():
             setup = self._builder.setup(self.schema, model_spec["outputs"])
             fit_to(setup, saved, self._model, check_network)
             class_indices = list(self._state.labels.by_index)

@@ -345,6 +345,11 @@ def test_graphs_give_the_eager_learner(device, regresses, monkeypatch):
     assert_close(*scores, **tolerance)
     assert replayed._trainer.setup.engine.graphs.replays["_passes"] > 20
     assert_close(replayed.export()(x), eager.export()(x), **tolerance)
+    twins = [copy.deepcopy(each) for each in (eager, replayed)]  # a copy goes on without graphs
+    for twin in twins:
+        twin.observe(x[:20], x[:20, 0] if regresses else y[:20])
+    scores = [(twin.predict if regresses else twin.predict_proba)(x) for twin in twins]
+    assert_close(*scores, **tolerance)
 
 
 def test_exports_are_the_predictors_and_need_only_pytorch(tmp_path):

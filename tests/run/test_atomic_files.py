@@ -1,11 +1,13 @@
 """Atomic writes, checked reads, and the kinds of file that may not replace each other."""
 
 import os
+from collections import Counter, defaultdict, deque
 
+import numpy as np
 import pytest
 import torch
 
-from ocar_repro._files import load_tensors, save_json, save_tensors
+from ocar_repro._files import load_tensors, require_plain, save_json, save_tensors
 
 CHECKPOINT = {"format": 1, "learner": {}, "progress": {}, "blueprint": {}}
 LEARNER = {"format": 1, "learner": {}, "blueprint": {}}
@@ -53,3 +55,21 @@ def test_a_file_that_was_cut_short_may_be_replaced(kept, tmp_path):
     path.write_bytes(path.read_bytes()[:kept])
     save_json({"timings": []}, path)
     assert path.read_text().startswith("{")
+
+
+@pytest.mark.parametrize(
+    "value", [Counter([3, 3, 5]), torch.float16, torch.device("cpu"), torch.Size([2]), 1j, b"ab"]
+)
+def test_what_loads_safely_may_be_saved(value, tmp_path):
+    require_plain({"own": [value]}, "the state")
+    save_tensors({"own": [value]}, tmp_path / "file")
+    assert load_tensors(tmp_path / "file") == {"own": [value]}
+
+
+@pytest.mark.parametrize("value", [np.float64(1), deque(), defaultdict(int), Counter(a=np.ones(1))])
+def test_what_would_not_load_is_refused_before_it_is_saved(value, tmp_path):
+    with pytest.raises(ValueError, match=r"the state\['own'\].* holds a"):
+        require_plain({"own": value}, "the state")
+    save_tensors({"own": value}, tmp_path / "file")
+    with pytest.raises(ValueError, match="damaged"):
+        load_tensors(tmp_path / "file")
