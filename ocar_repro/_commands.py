@@ -13,6 +13,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from ocar_repro._build.user_code import arose_in_user_code
 from ocar_repro._errors import UsageError
 
 if TYPE_CHECKING:
@@ -33,13 +34,18 @@ _SLURM_OPTIONS = (
 
 
 def explain(error: BaseException) -> str | None:
-    "The error message, in one line, for an error that the user can mend; None for any other."
+    """The message, in one line, for a usage error; None for an error that keeps its traceback.
+
+    That is a lack of memory, wherever it strikes. Or it is a `UsageError`, a file that cannot be
+    used or divergence, unless it arose in a user's own code, where the traceback shows the place.
+    """
     is_allocation = isinstance(error, RuntimeError) and re.search(
         "out of memory|can't allocate memory|ALLOC_FAILED", str(error)
     )
     if isinstance(error, MemoryError) or is_allocation:
         return "out of memory: lower --fleet or --jobs, or batch_size, replay_size or memory_size"
-    return str(error) if isinstance(error, ValueError | OSError | FloatingPointError) else None
+    is_usage = isinstance(error, UsageError | OSError | FloatingPointError)
+    return str(error) if is_usage and not arose_in_user_code(error) else None
 
 
 def _wc_acc_is_a_bound(result: dict[str, Any]) -> bool:
@@ -225,7 +231,7 @@ def bench(
     size = _fleet_size(fleet, graphs, chosen.type == "cuda")
     with machine.computing(threads), bench.ready(chosen):
         timings = []
-        for n in classes:
+        for n in dict.fromkeys(classes):
             timings += bench.race(bench.our_contenders(n, chosen, graphs), n, rounds, chosen)
         if size > 1:
             timings += bench.race_fleet(max(classes), rounds, chosen, size, graphs)
@@ -255,7 +261,9 @@ def _method_names(arguments: list[str]) -> list[str]:
 
 def _unfinished(planned: list["Job"], logs: Path) -> list["Job"]:
     "The jobs that are still to run, after a line that counts them."
-    waiting = [job for job in planned if not job.is_finished]
+    from ocar_repro._sweep.grid import unfinished
+
+    waiting = unfinished(planned)
     print(f"{len(planned)} runs, {len(planned) - len(waiting)} finished. Logs: {logs}", flush=True)
     return waiting
 
@@ -342,7 +350,7 @@ def tune(
     method: str,
     seed: str,
     set: list[str] | None,
-    data: str | None,
+    data: Path | None,
     network: str | None,
     device: str | None,
     threads: int | None,
@@ -365,6 +373,12 @@ def tune(
     schedule = "sparse" if metric == "aaa" else "tasks"
     config = configure(benchmark, method, seed, schedule, set, network)
     space = tuning.search_space(config, search)
+    if left_out := tuning.not_searched(config, space):
+        print(
+            f"Searching {', '.join(space)}, and not {', '.join(left_out)}. "
+            "To choose, give --search a key=low:high for each.",
+            file=sys.stderr,
+        )
     chosen = choose_device(device)
     with machine.computing(threads):
         score, values = tuning.tune(

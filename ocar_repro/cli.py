@@ -1,6 +1,7 @@
 """The `ocar` command: its options, error messages and exit status.
 
-A mistake gets one line on stderr and no traceback. What each command does is in `_commands`.
+A usage error gets one line on stderr, and any other error its traceback. What each command does is
+in `_commands`.
 """
 
 import argparse
@@ -11,21 +12,41 @@ import sys
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from itertools import chain
 from pathlib import Path
 from typing import Any, NoReturn
 
 from ocar_repro import __version__
 from ocar_repro import _commands as commands
+from ocar_repro._build.user_code import arose_in_user_code
 
 _METHOD_HELP = "from `ocar methods`, or your own as file.py:function or package:function"
-_BENCHMARK_HELP = (
-    "class-incremental: cifar100 (default), cifar100-wide, cifar10, tinyimagenet, mnist or digits;"
-    " domain-incremental: clear or rotated-mnist; your own data: folder or csv"
-)
+# All that `--benchmark` takes and lists. The presets would make the help wait for PyTorch.
+BENCHMARKS = {
+    "class-incremental": [
+        "cifar100",
+        "cifar100-wide",
+        "cifar10",
+        "tinyimagenet",
+        "mnist",
+        "digits",
+    ],
+    "domain-incremental": ["clear", "rotated-mnist"],
+    "your own data": ["folder", "csv"],
+}
 _RESUMABLE = (commands.demo, commands.run, commands.sweep, commands.tune, commands.run_fleet)
 
+
+def _path(text: str) -> Path:
+    try:
+        Path(text).expanduser()
+    except RuntimeError:
+        raise argparse.ArgumentTypeError(f"{text} starts with no known home folder") from None
+    return Path(text)
+
+
 # Keywords of `add_argument`.
-_FOLDER: dict[str, Any] = {"type": Path, "metavar": "DIR"}
+_FOLDER: dict[str, Any] = {"type": _path, "metavar": "DIR"}
 _SEVERAL: dict[str, Any] = {"nargs": "+", "action": "extend"}
 
 _Add = Callable[..., object]  # a command's `add_argument`
@@ -48,12 +69,13 @@ def _count(most: int = 10_000) -> dict[str, Any]:
 
 
 def _add_benchmark(add: _Add) -> None:
-    add("--benchmark", default="cifar100", metavar="NAME", help=_BENCHMARK_HELP)
+    listed = "; ".join(f"{kind}: {', '.join(names)}" for kind, names in BENCHMARKS.items())
+    add("--benchmark", default="cifar100", metavar="NAME", help=f"{listed} (default: cifar100)")
 
 
 def _add_configuration(add: _Add) -> None:
     _add_benchmark(add)
-    add("--data", metavar="DIR", help="default: $OCAR_DATA, then the user's cache folder")
+    add("--data", **_FOLDER, help="default: $OCAR_DATA, then the user's cache folder")
     add("--network", metavar="NAME", help="timm:NAME, or your own as file.py:function")
     settings = "hyperparameters and protocol, as in lr=1e-3 or memory_size=500 (replay buffer size)"
     add("--set", **_SEVERAL, metavar="KEY=VALUE", help=settings)
@@ -82,7 +104,7 @@ def _add_fleet(add: _Add) -> None:
 
 
 def _add_saved_run(add: _Add) -> None:
-    add("run", type=Path, metavar="RUN", help="a run's folder, or a saved learner")
+    add("run", type=_path, metavar="RUN", help="a run's folder, or a saved learner")
     add("--network", metavar="FILE:NAME", help="your own network, if the run had one")
     add("--method", metavar="FILE:NAME", help="your own method, if the run had one")
 
@@ -107,13 +129,13 @@ def _run_options(add: _Add) -> None:
 
 def _predict_options(add: _Add) -> None:
     _add_saved_run(add)
-    add("images", type=Path, nargs="+", metavar="IMAGES", help="files or folders")
+    add("images", type=_path, nargs="+", metavar="IMAGES", help="files or folders")
     _add_device(add)
 
 
 def _export_options(add: _Add) -> None:
     _add_saved_run(add)
-    add("out", type=Path, metavar="FILE", help="for torch.export.load, as in model.pt2")
+    add("out", type=_path, metavar="FILE", help="for torch.export.load, as in model.pt2")
 
 
 def _methods_options(add: _Add) -> None:
@@ -172,7 +194,7 @@ def _report_options(add: _Add) -> None:
 def _bench_options(add: _Add) -> None:
     add("--classes", **_count(), nargs="+", default=[5, 100], help="default: 5 100")
     add("--rounds", **_count(), default=5, help="of five batches each (default: 5)")
-    add("--out", type=Path, metavar="FILE", help="also write the timings as JSON")
+    add("--out", type=_path, metavar="FILE", help="also write the timings as JSON")
     _add_hardware(add)
     _add_fleet(add)
 
@@ -220,13 +242,21 @@ def _parser() -> argparse.ArgumentParser:
 
 @contextmanager
 def _writing_utf8() -> Iterator[None]:
-    "A redirected stream on Windows would otherwise refuse signs such as ≤."
+    "A stream would otherwise refuse signs such as ≤ on Windows, or a file name that is not text."
     with ExitStack() as stack:
         for stream in (sys.stdout, sys.stderr):
-            if isinstance(stream, io.TextIOWrapper) and stream.encoding.lower() != "utf-8":
+            if isinstance(stream, io.TextIOWrapper):
+                errors = "surrogateescape" if stream.errors == "strict" else stream.errors
                 stack.callback(stream.reconfigure, encoding=stream.encoding, errors=stream.errors)
-                stream.reconfigure(encoding="utf-8", errors=stream.errors)
+                stream.reconfigure(encoding="utf-8", errors=errors)
         yield
+
+
+def _benchmark(name: str) -> str:
+    from ocar_repro._build.settings import choose
+
+    in_memory = ["tensors"]  # which only `ocar methods` can use
+    return choose("benchmark", name, chain(*BENCHMARKS.values(), in_memory), in_memory)
 
 
 def _tell(message: object, *_: object, **__: object) -> None:
@@ -237,7 +267,7 @@ def _tell(message: object, *_: object, **__: object) -> None:
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run the `ocar` command with `arguments`, by default the process's, and return its status.
 
-    That is 0 for success, 1 for an error that the user can mend, and 128 plus the signal's number
+    That is 0 for success, 1 for a usage error, and 128 plus the signal's number
     when stopped. Options that cannot be parsed raise `SystemExit` with the status 2.
     """
     with _writing_utf8():
@@ -249,12 +279,16 @@ def main(arguments: Sequence[str] | None = None) -> int:
         try:
             with warnings.catch_warnings():
                 warnings.showwarning = _tell
+                if "benchmark" in options:
+                    options["benchmark"] = _benchmark(options["benchmark"])
                 function(**options)
         except KeyboardInterrupt:
             _tell(stopped)
             return 130
-        except SystemExit:  # SIGTERM, once the checkpoint is written
-            _tell(stopped)
+        except SystemExit as error:
+            if arose_in_user_code(error):
+                raise
+            _tell(stopped)  # by SIGTERM, once the checkpoint is written
             return 143
         except BrokenPipeError:  # the reader has enough, as in `ocar predict … | head`
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -1,9 +1,7 @@
 """Finding a method: one of ours by its name, or a user's function that was never registered.
 
 A user's method changes while it is being written, and a run made by yesterday's code must not pass
-for today's. So its configuration holds a digest of the code: of the whole file for `file.py:name`
-and `package:name`, and of the function's source when the function itself is passed. Comments and
-layout do not count.
+for today's. So its configuration holds a digest of the code and the values that it reaches.
 """
 
 import ast
@@ -20,10 +18,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ocar_repro._build.digests import function_digest
 from ocar_repro._build.settings import choose
-from ocar_repro._methods.methods import METHODS
-from ocar_repro._methods.setup import method as method_decorator
+from ocar_repro._build.user_code import is_library
 from ocar_repro._errors import UsageError
+from ocar_repro._methods.methods import METHODS
 
 
 @dataclass(frozen=True)
@@ -33,6 +32,7 @@ class Method:
     name: str
     build: Callable[..., Any]
     code: str | None = None  # a digest, for a user's method
+    earlier_code: str | None = None  # the digest that releases up to d455b8f would have stored
 
     @property
     def mixes_tasks(self) -> bool:
@@ -55,11 +55,12 @@ class Method:
         return getattr(self.build, "regression", None)
 
 
-def _digest(source: Callable[[], str]) -> str:
+def _source_digest(source: Callable[[], str]) -> str | None:
+    "Earlier releases knew a method by the source of its file, or of its function alone."
     try:
         code = ast.unparse(ast.parse(textwrap.dedent(source())))
-    except (OSError, TypeError, SyntaxError):
-        return "unknown"
+    except (OSError, TypeError, ValueError, SyntaxError):
+        return None
     return hashlib.sha256(code.encode()).hexdigest()[:12]
 
 
@@ -87,12 +88,31 @@ def _import(where: str) -> types.ModuleType:
         raise UsageError(f"cannot load {place}: {type(error).__name__}: {error}") from error
 
 
+def _functions_in(module: types.ModuleType) -> list[str]:
+    "The public functions that a user wrote, among the names of `module`."
+    return [
+        name
+        for name, value in vars(module).items()
+        if inspect.isfunction(value)
+        and not name.startswith("_")
+        and (value.__module__ == module.__name__ or not is_library(value.__globals__))
+    ]
+
+
+def _own_method(name: str, build: Callable[..., Any], source: Callable[[], str]) -> Method:
+    try:
+        inspect.signature(build)
+    except ValueError:
+        raise UsageError(f"{name} has no signature to read: wrap it in a function") from None
+    return Method(name, build, function_digest(build), _source_digest(source))
+
+
 def find_method(method: str | Callable[..., Any]) -> Method:
     "The method for one of our names, `file.py:name`, `package:name`, or a function."
     if callable(method):
         name = getattr(getattr(method, "func", method), "__name__", "method")
         name = f"own:{name}" if name.replace("_", "-") in METHODS else name
-        return Method(name, method, _digest(lambda: inspect.getsource(method)))
+        return _own_method(name, method, lambda: inspect.getsource(method))
     where, colon, name = str(method).strip().rpartition(":")
     if name.lower().endswith(".py"):
         raise UsageError(f"name the function too, as in {method}:my_method")
@@ -101,11 +121,8 @@ def find_method(method: str | Callable[..., Any]) -> Method:
         return Method(name, METHODS[name])
     module = _import(where)
     if not callable(build := getattr(module, name, None)):
-        own = [
-            key
-            for key, value in vars(module).items()
-            if inspect.isfunction(value) and value is not method_decorator and key[0] != "_"
-        ]
-        raise UsageError(f"{where} has no function {name!r}. It has: {', '.join(own) or 'none'}")
-    code = _digest(lambda: importlib.util.decode_source(Path(module.__file__ or "").read_bytes()))
-    return Method(re.split(r"[/\\]", where)[-1] + f":{name}", build, code)
+        own = ", ".join(_functions_in(module)) or "none"
+        raise UsageError(f"{where} has no function {name!r}. It has: {own}")
+    file = Path(getattr(module, "__file__", None) or "")
+    name = re.split(r"[/\\]", where)[-1] + f":{name}"
+    return _own_method(name, build, lambda: importlib.util.decode_source(file.read_bytes()))

@@ -2,6 +2,7 @@
 
 Runs share a table when they met the same data under the same protocol and stopped at the same task.
 Within it they share a row when every other setting but the seed and the evaluation schedule agrees.
+Two versions of a user's method never share a row, nor two of a network a table.
 Each metric then takes the runs whose schedule can speak for it:
 
 - Acc and Probed Acc take all, since a schedule never changes training.
@@ -26,6 +27,7 @@ from pydantic import BaseModel, ValidationError
 from ocar_repro._benchmarks.arrangement import Arrangement
 from ocar_repro._benchmarks.metrics import SCHEDULES
 from ocar_repro._build.config import TASK_KNOWLEDGE, configure
+from ocar_repro._build.digests import UNKNOWN
 from ocar_repro._build.extras import USUAL_EXTRAS
 from ocar_repro._build.formats import read_result
 from ocar_repro._build.presets import BENCHMARKS, Protocol
@@ -308,7 +310,7 @@ class _Config(BaseModel, strict=True):
     tasks: int
 
 
-class _Usable(BaseModel, strict=True):
+class _Usable(BaseModel, strict=True, allow_inf_nan=False):
     "What a report reads of a record."
 
     benchmark: str
@@ -323,8 +325,19 @@ class _Usable(BaseModel, strict=True):
     train_seconds: float | None = None
     kept_mb: float | None = None
     test_accuracy: list[list[float]]
+    network_code: str | None = None
     config: _Config
     data: _Data
+
+
+def _with_versions(record: Record, path: Path) -> Record:
+    "The record's `config`, which is the same for no two versions of a user's code."
+    config: Record = dict(record["config"])
+    if record.get("network_code"):
+        config["network"] = f"{config.get('network')}@{record['network_code']}"
+    if config.get("method_code") == UNKNOWN:  # earlier releases wrote this for any such method
+        config["method_code"] += "-" + hashlib.sha256(bytes(path.resolve())).hexdigest()[:8]
+    return config
 
 
 def _read(path: Path) -> Record | None:
@@ -333,11 +346,11 @@ def _read(path: Path) -> Record | None:
         record = read_result(path)
         _Usable.model_validate(record)
         if record["eval"] in SCHEDULES:
-            return record | {"path": str(path.parent)}
+            return record | {"config": _with_versions(record, path), "path": str(path.parent)}
         reason = f"{path} has the unknown schedule {record['eval']!r}"
     except ValidationError as error:
         reason = f"{path} is damaged: see its {'.'.join(map(str, error.errors()[0]['loc']))}"
-    except (ValueError, OSError) as error:
+    except (UsageError, OSError) as error:
         reason = str(error)
     except RecursionError:
         reason = f"{path} was not written by ocar_repro"

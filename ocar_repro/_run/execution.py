@@ -15,9 +15,11 @@ from tqdm import tqdm
 from ocar_repro._benchmarks.datasets import Dataset
 from ocar_repro._build.assembly import describe_network, describe_weights
 from ocar_repro._build.config import Config
+from ocar_repro._build.digests import network_digest
 from ocar_repro._gpu.fleet import DeviceFailure, Steps, require_working, round_robin
 from ocar_repro._gpu.precision import cuda_settings
 from ocar_repro._gpu.streams import on_stream, own_stream
+from ocar_repro._run.code_versions import earlier_digests, warn_if_unknown, warn_of_earlier_digest
 from ocar_repro._run.experiment import Experiment
 from ocar_repro._run.records import RunFolder, as_it_began
 from ocar_repro._run.request import Request, is_path, load_data
@@ -42,8 +44,9 @@ class _OpenRun:
     stored_result: dict[str, Any] | None = None
 
     def finish(self, probe: bool, fleet: int) -> dict[str, Any]:
+        identity = self.folder.recorded() if self.folder else self.identity
         with interruptible():
-            result = summarise(self.experiment, self.identity, probe, fleet)
+            result = summarise(self.experiment, identity, probe, fleet)
         if self.folder:
             self.folder.save_result(result, self.experiment.curve())
         return result
@@ -81,6 +84,7 @@ def _build(request: Request, loaded: _Loaded) -> _OpenRun:
     model = experiment.trainer.model
     if request.network is not None:
         identity["config"]["network"] = describe_network(model)
+        identity["network_code"] = network_digest(model)
     if "network" in identity["config"]:
         identity["first_weights"] = describe_weights(model.state_dict())
     return _OpenRun(experiment, identity)
@@ -92,12 +96,16 @@ def _opened(request: Request, loaded: _Loaded) -> Iterator[_OpenRun]:
     run = _build(request, loaded)
     with ExitStack() as held:
         if request.out is not None:
-            run.folder = RunFolder(request.out.expanduser(), run.identity)
+            earlier = earlier_digests(request.config)
+            run.folder = RunFolder(request.out.expanduser(), run.identity, earlier)
             # First without the lock, whose file would change a folder that we then refuse.
             run.stored_result = resume(run.experiment, run.folder, request.probe)
             if not run.stored_result:
                 held.enter_context(run.folder.claimed())
                 run.stored_result = resume(run.experiment, run.folder, request.probe)
+            warn_if_unknown(run.identity)
+            if run.folder.is_unverified:
+                warn_of_earlier_digest(run.folder.path)
             if request.tensorboard and not run.stored_result:
                 logs = logging_to(run.folder.path / "tensorboard", run.experiment.progress.batches)
                 run.experiment.listeners.append(held.enter_context(logs))

@@ -8,7 +8,7 @@ import gzip
 import os
 import warnings
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from io import BytesIO
 from pathlib import Path
@@ -29,6 +29,7 @@ from ocar_repro._build.formats import (
 )
 from ocar_repro._errors import UsageError
 from ocar_repro._files import load_tensors, replacing, save_json, save_tensors
+from ocar_repro._run.code_versions import CODE_KEYS
 
 
 def read_curve(folder: Path, tasks: int) -> pd.DataFrame:
@@ -70,7 +71,7 @@ def as_it_began(config: Config, path: Path) -> Config:
         return config
     result = path / "result.json"
     checkpoint = path / "checkpoint.pt"
-    with suppress(OSError, ValueError):  # `RunFolder` will say what is wrong with it
+    with suppress(OSError, UsageError):  # `RunFolder` will say what is wrong with it
         if result.exists():
             stored = read_result(result)
         else:
@@ -80,18 +81,26 @@ def as_it_began(config: Config, path: Path) -> Config:
 
 
 class RunFolder:
-    "The files of the run whose `config` and `data` are in `identity`."
+    """The files of the run whose `config` and `data` are in `identity`.
 
-    def __init__(self, path: Path, identity: dict[str, Any]) -> None:
+    `earlier` holds the digests by which an earlier release knew the user's code.
+    """
+
+    def __init__(
+        self, path: Path, identity: dict[str, Any], earlier: Mapping[str, str] | None = None
+    ) -> None:
         self.path = path
         self.identity = identity
+        self.earlier = earlier or {}
+        self.began_with: dict[str, str] = {}  # those of a run that such a release began
+        self.is_unverified = False  # whether they are all that was found to compare with
         self.result_path = path / "result.json"
         self.checkpoint_path = path / "checkpoint.pt"
         self.curve_path = path / "curve.csv"
 
     def has_whole_curve(self, tasks: int) -> bool:
         "Whether the stored curve reaches the end of task `tasks`."
-        with suppress(OSError, ValueError):
+        with suppress(OSError, UsageError):
             return not read_curve(self.path, tasks).empty
         return False
 
@@ -112,20 +121,47 @@ class RunFolder:
         "`stored`, unless it belongs to another configuration or to other data."
         # A setting that a later version adds must not make earlier runs foreign.
         ours = with_usual_values(self.identity["config"])
-        theirs = with_usual_values(stored["config"])
+        theirs = with_usual_values(stored["config"] | stored.get("continued_with", {}))
         reasons = [
             f"{key} is {theirs[key]}, not {value}"
             for key, value in ours.items()
-            if theirs.get(key, value) != value
+            if theirs.get(key, value) not in (value, self.earlier.get(key, value))
         ]
+        hint = ""
+        if reasons and all(reason.startswith("method_code ") for reason in reasons):
+            hint = "Your method's code, or a value that it reads, may have changed. "
+        their_code = stored.get("network_code", self.identity.get("network_code"))
+        our_code = self.identity.get("network_code", their_code)
+        if not reasons and their_code != our_code:
+            reasons = [f"network_code is {their_code}, not {our_code}"]
+            hint = "The network may compute something else. "
         if not reasons and stored["data"] != self.identity["data"]:
             reasons = ["its data differs"]
         if reasons:
             raise FileExistsError(
                 f"{self.path} holds a different configuration ({'; '.join(reasons)}). "
-                "Choose another --out"
+                f"{hint}Choose another --out"
             )
+        for key in CODE_KEYS:
+            if key in ours and stored["config"].get(key, ours[key]) != ours[key]:
+                self.began_with[key] = stored["config"][key]
+                self.is_unverified = theirs[key] != ours[key]
         return stored
+
+    def recorded(self) -> dict[str, Any]:
+        """The identity as it is written.
+
+        A run keeps the digests that it began with, so that no report takes it for today's code.
+        Today's stand beside them, so that a later edit is noticed.
+        """
+        if not self.began_with:
+            return self.identity
+        config = self.identity["config"]
+        continued_with = {key: config[key] for key in self.began_with}
+        return self.identity | {
+            "config": config | self.began_with,
+            "continued_with": continued_with,
+        }
 
     def result(self) -> dict[str, Any] | None:
         "The stored result, if any. That of another run raises FileExistsError."
@@ -138,7 +174,7 @@ class RunFolder:
             return None
         try:
             contents = load_tensors(path)
-        except ValueError as error:
+        except UsageError as error:
             raise UsageError(f"{error}. Restore it, or move it away to start again") from error
         contents = as_checkpoint(path, contents)
         # A run that failed on its first batch has nothing to protect.
@@ -149,7 +185,7 @@ class RunFolder:
     ) -> None:
         "Replace the checkpoint. `more` are further top-level keys."
         state = {"format": CHECKPOINT_FORMAT, "learner": learner, "progress": progress}
-        save_tensors(state | more | self.identity, self.checkpoint_path)
+        save_tensors(state | more | self.recorded(), self.checkpoint_path)
 
     def save_result(self, result: dict[str, Any], curve: pd.DataFrame) -> None:
         "Write the record of a finished run."

@@ -9,6 +9,7 @@ happens where there is a network.
 import json
 import math
 import re
+import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -24,6 +25,7 @@ from ocar_repro._build.own_method import Method, find_method
 from ocar_repro._build.presets import BENCHMARKS
 from ocar_repro._build.settings import Settings, choose, keywords, pairs
 from ocar_repro._errors import UsageError
+from ocar_repro._run.code_versions import earlier_digests, warn_of_earlier_digest
 from ocar_repro._run.records import RunFolder, as_it_began
 from ocar_repro._run.request import load_data
 from ocar_repro._run.resuming import answers
@@ -56,7 +58,7 @@ class Job:
         "Whether the run's folder now holds that result."
         try:
             return bool(answers(self.run_folder, self.tasks, self.linear_probe))
-        except (OSError, ValueError):  # that run will fail alone, and say why
+        except (OSError, UsageError):  # that run will fail alone, and say why
             return False
 
     def file_in(self, logs: Path, suffix: str) -> Path:
@@ -99,11 +101,23 @@ def _folder_name(method: Method) -> str:
     return re.sub(r"[^\w.-]", ".", method.name)
 
 
+def _warn_if_unstable(name: str, digest: str | None, again: str | None) -> None:
+    if digest != again:
+        warnings.warn(
+            f"{name} is another version each time it is loaded ({digest}, then {again}), so its "
+            "runs cannot be resumed or averaged. Make what is random, or cannot be pickled, within "
+            "its function",
+            stacklevel=2,
+        )
+
+
 def _find_methods(names: Sequence[str]) -> Methods:
     distinct = dict.fromkeys(name if ":" in name else find_method(name).name for name in names)
     methods = {name: find_method(name) for name in distinct}
     if len({_folder_name(method).lower() for method in methods.values()}) < len(methods):
         raise UsageError("two of these methods have the same name: rename a file or a function")
+    for name, method in methods.items():
+        _warn_if_unstable(method.name, method.code, find_method(name).code)
     return methods
 
 
@@ -119,7 +133,7 @@ def _settings_by_method(
         # At least one of them must have the key.
         choose("setting", key, {setting: None for name in names for setting in known[name]})
         for name in names:
-            with suppress(ValueError):
+            with suppress(UsageError):
                 given[name].append((prefix, choose("setting", key, known[name]), value))
 
     def resolved(entries: list[tuple[str, str, str]]) -> list[str]:
@@ -205,6 +219,14 @@ def _flags(options: Mapping[str, Any]) -> list[str]:
     return flags
 
 
+def unfinished(jobs: Sequence[Job]) -> list[Job]:
+    "The jobs that are still to run."
+    waiting = [job for job in jobs if not job.is_finished]
+    if earlier := [job for job in jobs if job.run_folder.is_unverified]:
+        warn_of_earlier_digest(earlier[0].folder)
+    return waiting
+
+
 def plan(
     *,
     benchmark: str,
@@ -224,6 +246,7 @@ def plan(
     network = find_network(options["network"]) if options.get("network") else None
     if network:
         network.build(2)  # any weights are downloaded here, once
+        _warn_if_unstable(options["network"], network.name, find_network(options["network"]).name)
     if options.get("tensorboard"):
         require_tensorboard(out)
     root = out.expanduser().resolve()
@@ -246,7 +269,7 @@ def plan(
         job = Job(
             name=f"{config.method.name}{suffix} seed {seed}",
             arguments=arguments,
-            run_folder=RunFolder(folder, identity),
+            run_folder=RunFolder(folder, identity, earlier_digests(config)),
             tasks=len(tasks),
             linear_probe=not options.get("no_probe"),
         )

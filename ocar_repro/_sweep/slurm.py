@@ -40,7 +40,7 @@ class _Task(submitit.helpers.Checkpointable):
 
 def parse_minutes(text: str) -> int:
     "Minutes in a time limit of one of Slurm's forms: M, M:S, H:M:S, D-H, D-H:M or D-H:M:S."
-    if not re.fullmatch(r"(\d+-)?\d+(:\d+){0,2}", text):
+    if not re.fullmatch(r"(\d{1,9}-)?\d{1,9}(:\d{1,9}){0,2}", text):
         raise UsageError(f"bad time {text!r}: write minutes, or as in 4:00:00 or 1-12")
     days, _, clock = text.rpartition("-")
     fields = [int(field) for field in clock.split(":")]

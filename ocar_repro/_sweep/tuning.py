@@ -29,6 +29,7 @@ from ocar_repro._build.settings import checked, choose, pairs
 from ocar_repro._errors import UsageError
 from ocar_repro._gpu.fleet import Steps, round_robin
 from ocar_repro._limits import Rate, Share
+from ocar_repro._run.code_versions import earlier_digests, warn_of_earlier_digest
 from ocar_repro._run.experiment import Experiment
 from ocar_repro._run.records import RunFolder
 from ocar_repro._run.sizes import on_device
@@ -39,15 +40,28 @@ from ocar_repro._signals import deferred_signals
 Space = dict[str, Any]  # an Optuna distribution for each hyperparameter
 _STUDY_FORMAT = 1
 _JOURNAL = "study.log"
+_DAMAGED = (ValueError, KeyError, TypeError)  # what Optuna raises for a journal that it cannot read
+
+
+def _numeric(config: Config) -> list[str]:
+    "The hyperparameters that can have a range. One that is None may well stand for a number."
+    values = config.hyperparameters.items()
+    return [key for key, value in values if value is None or type(value) in (int, float)]
+
+
+def not_searched(config: Config, space: Space) -> list[str]:
+    "The numeric hyperparameters that `space` leaves out, and that the user has not set."
+    return [key for key in _numeric(config) if key not in config.given | space.keys()]
 
 
 def _given_ranges(config: Config, ranges: Sequence[str]) -> Space:
     known = known_settings(config.benchmark, config.method)
     space: Space = {}
     for key, text in pairs(ranges):
-        key = choose(f"hyperparameter of {config.method.name}", key, config.hyperparameters)
+        key = choose(f"numeric hyperparameter of {config.method.name}", key, _numeric(config))
         ends = [checked(key, end, known[key].annotation) for end in text.split(":")]
-        if len(ends) != 2 or isinstance(ends[0], str) or not ends[0] < ends[1]:
+        are_numbers = all(type(end) in (int, float) for end in ends)
+        if len(ends) != 2 or not are_numbers or not ends[0] < ends[1]:
             raise UsageError(f"a range is written {key}=low:high, not {text!r}")
         low, high = ends
         log = 0 < 10 * low <= high
@@ -92,7 +106,7 @@ def _trial(experiment: Experiment, metric: str, folder: RunFolder | None = None)
         raise UsageError(f"{experiment.config.method.name} has no AAA: use --metric acc")
     if folder:
         folder.path.mkdir(exist_ok=True)
-        with suppress(ValueError, FileExistsError):  # then the trial starts again
+        with suppress(UsageError, FileExistsError):  # then the trial starts again
             if checkpoint := folder.checkpoint():
                 experiment.restore(checkpoint)
     try:
@@ -118,7 +132,7 @@ def validation_score(experiment: Experiment, metric: str) -> float:
     return _scores([(experiment.device, _trial(experiment, metric))])[0]
 
 
-def _open_study(folder: Path, identity: dict[str, Any], given: list[str]) -> optuna.Study:
+def _open_study(folder: Path, identity: dict[str, Any], config: Config) -> optuna.Study:
     optuna.logging.set_verbosity(optuna.logging.WARNING)
     journal = folder / _JOURNAL
     if journal.exists():  # a full disk leaves half a line
@@ -126,17 +140,26 @@ def _open_study(folder: Path, identity: dict[str, Any], given: list[str]) -> opt
     # The caller holds `folder`, so any lock is that of a search that was killed.
     (folder / f"{_JOURNAL}.lock").unlink(missing_ok=True)
     lock = JournalFileOpenLock(str(journal))  # the default is a link, which Windows refuses
-    storage = JournalStorage(JournalFileBackend(str(journal), lock))
-    study = optuna.create_study(
-        storage=storage, study_name="ocar", direction="maximize", load_if_exists=True
-    )
+    try:
+        storage = JournalStorage(JournalFileBackend(str(journal), lock))
+        study = optuna.create_study(
+            storage=storage, study_name="ocar", direction="maximize", load_if_exists=True
+        )
+    except _DAMAGED as error:
+        raise UsageError(f"{journal} is damaged. Restore it, or choose another --out") from error
     if not study.trials:  # nothing to protect yet
-        study.set_user_attr("identity", identity | {"given": given})
+        study.set_user_attr("identity", identity | {"given": sorted(config.given)})
+    earlier = earlier_digests(config)
     stored = study.user_attrs["identity"]
+    renewed = {key: identity[key] for key in earlier if stored.get(key) == earlier[key]}
+    stored |= renewed
     if changed := [key for key in identity if stored.get(key, identity[key]) != identity[key]]:
         raise FileExistsError(
             f"{folder} holds a study with another {changed[0]}. Choose another --out"
         )
+    if renewed:  # so that a later edit is noticed
+        warn_of_earlier_digest(folder)
+        study.set_user_attr("identity", stored)
     return study
 
 
@@ -159,7 +182,7 @@ def tune(
     A trial trains on `tasks` tasks, and `fleet` trials share each device. `tell` is given a line
     for each. Returns the best score and its values.
     """
-    with suppress(OSError, ValueError):  # a new study has no earlier defaults to keep
+    with suppress(OSError, UsageError):  # a new study has no earlier defaults to keep
         stored, _ = read_study(out)
         config = config.continuing(stored, stored.get("given", ()))
     if not tasks:
@@ -181,10 +204,11 @@ def tune(
         trial = replace(trial, given=config.given | values.keys())
         experiment = Experiment(trial, datasets[place], place, tasks, tested=False, graphs=graphs)
         own = {"config": experiment.config.flat(), "data": identity["data"]}
-        return (yield from _trial(experiment, metric, RunFolder(trial_folder(number), own)))
+        folder = RunFolder(trial_folder(number), own, earlier_digests(config))
+        return (yield from _trial(experiment, metric, folder))
 
     with RunFolder(out, {}).claimed():
-        study = _open_study(out, identity, sorted(config.given))
+        study = _open_study(out, identity, config)
         while len(done := study.get_trials(states=[TrialState.COMPLETE])) < trials:
             # A trial depends on its number and the earlier rounds, however the search was stopped.
             earlier = done[: len(done) // round_size * round_size]
@@ -216,7 +240,7 @@ def read_study(folder: Path) -> tuple[dict[str, Any], dict[str, Any]]:
         study = optuna.load_study(study_name="ocar", storage=storage)
         if study.best_value > 0:
             return study.user_attrs["identity"], study.best_params
-    except (KeyError, ValueError):
+    except _DAMAGED:
         pass
     raise UsageError(f"{journal} holds no finished trial that learnt: run ocar tune further")
 

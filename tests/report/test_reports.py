@@ -47,6 +47,7 @@ def record(request, tmp_path):
         lambda make: make(config=3),
         lambda make: make(data={}),
         lambda make: make(acc="high"),
+        lambda make: make(acc=float("inf")),
         lambda make: make(eval="often"),
         lambda make: make(test_accuracy=None),
     ],

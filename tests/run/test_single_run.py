@@ -40,7 +40,7 @@ def test_few_frames_lie_between_the_command_line_and_the_learner(tmp_path, monke
         for caller in reversed(inspect.stack(0)):
             if Path(caller.filename).is_relative_to(package):
                 frames.append(caller.frame.f_code.co_qualname)
-        raise ValueError("that is far enough")
+        raise ocar_repro.UsageError("that is far enough")
 
     monkeypatch.setattr(Replay, "observe", observe)
     assert main(["run", "--benchmark", "digits", "--method", "er", "--out", str(tmp_path)]) == 1
