@@ -60,7 +60,8 @@ class Dataset:
         arrays = self.train_inputs, self.train_labels, self.test_inputs, self.test_labels
         for array in (*arrays, *(self.domains or ())):
             for part in in_parts(array, torch.arange(len(array))):
-                digest.update(part.cpu().contiguous().numpy().data)
+                values = part.float() if part.is_floating_point() else part  # whatever their type
+                digest.update(values.cpu().contiguous().numpy().data)
         description: dict[str, Any] = {
             "classes": len(self.classes),
             "train_images": len(self.train_labels),

@@ -54,6 +54,9 @@ def make_stream(
         if held_out >= len(rows) or not len(test):
             names = ", ".join(dataset.classes[label] for label in classes[:10])
             lack = f"train on at validation={validation}" if len(test) else "test on"
+            counts = dataset.train_labels.bincount()
+            if lone := [dataset.classes[label] for label in classes if counts[label] == 1]:
+                lack += f": the class {lone[0]!r} has one sample. Mend that row, or set fewer tasks"
             raise UsageError(f"task {len(stream) + 1} ({names}) has nothing to {lack}")
         trained = rows[held_out:].sort().values if how.order == "given" else rows[held_out:]
         stream.append(Task(classes, trained.split(batch_size), rows[:held_out], test))

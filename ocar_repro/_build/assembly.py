@@ -24,6 +24,9 @@ from ocar_repro._nn.kernels import use_kernels
 from ocar_repro._methods.buffer import Memory
 from ocar_repro._nn.networks import Classifier, copy_of
 from ocar_repro._build.own_network import split_off_head
+from ocar_repro._build.own_units import are_features, float_dtype_of
+from ocar_repro._gpu.host import upload
+from ocar_repro._nn.scaling import Scaler
 from ocar_repro._errors import UsageError
 
 
@@ -44,21 +47,18 @@ def describe_weights(state: Mapping[str, Any]) -> str:
     return digest.hexdigest()[:12]
 
 
-def _build_model(
-    config: Config,
-    network: Network | None,
-    example: torch.Tensor,
-    shape: tuple[int, ...],
-    classes: int,
-    device: torch.device,
-    kernels: bool,
+def _own_network(network: Network, classes: int, device: torch.device) -> nn.Module:
+    own = copy_of(network) if isinstance(network, nn.Module) else network(classes)
+    if not isinstance(own, nn.Module):
+        raise UsageError(f"the network must be a plain nn.Module, not a {type(own).__name__}")
+    return own.to(device)
+
+
+def _preset_network(
+    config: Config, example: torch.Tensor, shape: tuple[int, ...], classes: int, kernels: bool
 ) -> Classifier:
-    "The user's `network`, or else the preset's. `example` is a batch as the model will get it."
-    if network is not None:
-        own = copy_of(network) if isinstance(network, nn.Module) else network(classes)
-        if isinstance(own, nn.Module):  # anything else is refused below
-            own = own.to(device)
-        return split_off_head(own, example, classes)
+    "The benchmark's network. `example` is a batch as the network will get it."
+    device = example.device
     if not example.is_floating_point():
         raise UsageError("the inputs are integers: make them uint8 or float, or pass a network")
     if config.extras.freeze and len(shape) == 1:  # the inputs are features already
@@ -95,10 +95,17 @@ def build_setup(
     expects = config.network.expects if config.network else {}
     if expects or size:
         views = NetworkViews(views, expects, size)
-    example = views.plain(torch.zeros(2, *shape, dtype=dtype, device=device))
+    inputs = upload(torch.zeros(2, *shape, dtype=dtype), device)
     with torch.random.fork_rng(devices=[]):
         torch.set_rng_state(generator("weights").get_state())
-        model = _build_model(config, network, example, shape, classes, device, kernels)
+        own = None if network is None else _own_network(network, classes, device)
+        if are_features(inputs, own):  # these views only cast them
+            views.scaler = Scaler(shape, float_dtype_of(own), device, "off")
+            dtype = views.scaler.centre.dtype if dtype.itemsize == 8 else dtype
+        if own is None:
+            model = _preset_network(config, views.plain(inputs), shape, classes, kernels)
+        else:
+            model = split_off_head(own, views.plain(inputs), classes)
     allows_graphs = network is None or config.extras.freeze
     # Bytes are bounded and BatchNorm keeps them so. Other inputs can overflow half precision.
     is_our_resnet = network is None and any(isinstance(m, nn.BatchNorm2d) for m in model.modules())

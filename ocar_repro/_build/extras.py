@@ -30,6 +30,7 @@ class Extras(Arrangement):
     freeze: bool = False
     reservoir: Literal["balanced", "plain"] = "balanced"
     standardise: bool = True
+    keep_units: bool = False
     input_size: Side | None = None
 
     def __post_init__(self) -> None:

@@ -75,8 +75,6 @@ def encoded(dataset: Dataset, encoder: Encoder, device: torch.device) -> Dataset
     the weights and a fingerprint, which tells apart networks that differ in code or preprocessing.
     """
     model = encoder.model
-    if isinstance(model.features, nn.Identity) and len(dataset.train_inputs.shape) == 2:
-        return dataset
 
     def encode(inputs: Inputs, rows: Tensor) -> Tensor:
         return encoder(upload(inputs[rows], device)).cpu()

@@ -5,6 +5,7 @@ Neither trains by itself, so the same batches give the same weights in both.
 """
 
 import copy
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any
@@ -25,14 +26,18 @@ from ocar_repro._methods.setup import Setup
 from ocar_repro._nn.inference import extract_features
 from ocar_repro._build.seeding import seeded
 from ocar_repro._build.own_network import has_finite_weights
-from ocar_repro._nn.scaling import Scaler, fits_already, takes_any_units
+from ocar_repro._build.own_units import scaling_mode
+from ocar_repro._data.arrays import LARGEST_UNSCALED, require_bounded
 from ocar_repro._build.tokens import checking_tokens
 
 
 class Trainer:
-    "The method of `config` on `setup`. If the network is frozen, it takes `encoder`'s features."
+    """The method of `config` on `setup`. If the network is frozen, it takes `encoder`'s features.
 
-    def __init__(self, config: Config, setup: Setup, is_ours: bool = False) -> None:
+    The head's first rows may stand for `class_indices` already.
+    """
+
+    def __init__(self, config: Config, setup: Setup, is_ours: bool = False, class_indices: Sequence[int] = ()) -> None:
         self.config = config
         self.whole = setup  # with the whole network, even if the method gets only its head
         self.is_ours = is_ours  # of the network
@@ -41,24 +46,30 @@ class Trainer:
         self.shape = tuple(setup.memory.images.shape[1:])
         self.dtype = setup.memory.images.dtype
         self.encoder: Encoder | None = None
-        if config.extras.freeze:
+        takes_vectors = isinstance(self.model.features, nn.Identity) and len(self.shape) == 1
+        if config.extras.freeze and not takes_vectors:
             self.encoder, setup = split_encoder(setup)
-        # Rescaling an encoder's inputs would leave the stored features at the old scale.
-        is_raw = not self.encoder or isinstance(self.model.features, nn.Identity)
-        is_vector = len(self.shape) == 1 and self.dtype.is_floating_point
-        if config.extras.standardise and is_raw and is_vector:
-            setup = replace(setup, views=copy.copy(setup.views))
-            setup.views.scaler = Scaler(self.shape[0], self.dtype, self.device)
-        self.setup = setup
-        self.scaler = setup.views.scaler
-        self.learner = apply_method(config, setup)
+        self.setup = replace(setup, views=copy.copy(setup.views))
+        self.setup.views.keep_units = config.extras.keep_units
+        self.scaler = None if self.encoder else copy.deepcopy(setup.views.scaler)
+        self.setup.views.scaler = self.scaler
+        if self.scaler and config.extras.standardise and not config.extras.keep_units:
+            with self.seeded("evaluation"):
+                self.scaler.mode = scaling_mode(setup, bool(class_indices))
+        self.learner = apply_method(config, self.setup)
+        if class_indices:
+            self.learner.declare_labels(list(class_indices))
 
     def encoded(self, inputs: Tensor) -> Tensor:
         "What the learner takes for `inputs`: their features, if the network is frozen."
+        if self.scaler and torch.compiler.is_compiling():  # an export then takes any float type
+            return inputs + self.scaler.centre.new_zeros(1)
         return self.encoder(inputs) if self.encoder else inputs
 
     def validate(self, inputs: Tensor) -> Tensor:
-        "`encoded(inputs)`, unless they hold a token that is out of range."
+        "`encoded(inputs)`, unless they hold a token or an unscaled value that is out of range."
+        if self.whole.views.scaler and not (self.scaler and self.scaler.mode == "on"):
+            require_bounded(inputs, "x", LARGEST_UNSCALED)
         if inputs.dtype != torch.long:
             return self.encoded(inputs)
         with checking_tokens(inputs):
@@ -97,7 +108,8 @@ class Trainer:
     def observe(self, inputs: Tensor, labels: Tensor, batch: int) -> Tensor:
         "Learn from the `batch`-th batch. Returns whether its loss is finite, on the device."
         if self.scaler:
-            self._update_scaler(self.scaler, inputs, labels)
+            inputs = inputs.to(self.dtype)  # a run may hold them as whole numbers
+            self.scaler.observe(inputs)
         with self.seeded(str(batch)):
             loss = self.learner.observe(inputs, labels)
         return _is_finite(loss)
@@ -112,43 +124,13 @@ class Trainer:
         "How many steps were replayed as CUDA graphs since the last call."
         return self.setup.engine.take_replays()
 
-    def _update_scaler(self, scaler: Scaler, inputs: Tensor, labels: Tensor) -> None:
-        if not scaler.seen and scaler.may_scale:
-            scaler.may_scale = not self._is_trained(inputs, labels)
-        was_scaling = bool(scaler.scalings)
-        scaler.observe(inputs)
-        if scaler.scalings and not was_scaling:  # the graphs were captured without the scaling
-            self.setup.engine.forget()
-
-    def _is_trained(self, inputs: Tensor, labels: Tensor) -> bool:
-        "Whether the network seems made for unscaled features, judging by the first batch."
-        model = self.setup.model
-        with self.seeded("evaluation"):
-            if self.setup.likelihood == "gaussian":
-                fits = fits_already(self.setup.evaluate(model, inputs).cpu(), labels)
-            else:
-                fits = self._classifies_already(inputs, labels)
-            return fits or not takes_any_units(model, inputs)
-
-    def _classifies_already(self, inputs: Tensor, labels: Tensor) -> bool:
-        "Whether under a third of the batch has a declared label and is classified wrongly."
-        declared = self.learner.head_labels()
-        if not declared or not len(labels):
-            return False
-        guesses = self.setup.evaluate(self.setup.model, inputs).argmax(1).tolist()
-        misses = sum(
-            label in declared and declared.index(label) != guess
-            for label, guess in zip(labels.tolist(), guesses, strict=True)
-        )
-        return misses < len(labels) / 3
-
     def restore(self, state: dict[str, Any], model_spec: dict[str, Any]) -> None:
         "Go on from what `learner_state` and `model_spec` gave."
         self.learner.load_state_dict(state)
         if self.scaler and model_spec.get("scaler"):
             self.scaler.load_state_dict(model_spec["scaler"])
         elif self.scaler:  # it was trained on the raw values
-            self.scaler.may_scale = False
+            self.scaler.mode = "off"
 
     def has_finite_weights(self) -> Tensor:
         "Whether the network is free of NaN and infinity. The answer stays on the device."

@@ -9,7 +9,8 @@ from torch import Tensor
 from ocar_repro._data.frames import as_column, as_frame, unmasked
 from ocar_repro._errors import UsageError
 
-_LARGEST_INPUT = 1e12  # K-FAC sums squares of the inputs, which must stay finite in float32
+LARGEST = 1e30
+LARGEST_UNSCALED = 1e12  # K-FAC sums squares of the inputs, which must stay finite in float32
 
 
 def as_tensor(values: Any, what: str) -> Tensor:
@@ -39,7 +40,7 @@ def as_list(y: Any) -> list[Any]:
 
 
 def require_bounded(
-    values: Tensor, what: str, largest: float = _LARGEST_INPUT, columns: list[str] | None = None
+    values: Tensor, what: str, largest: float = LARGEST, columns: list[str] | None = None
 ) -> None:
     "Refuse values that are complex, NaN or not below `largest` in size, and name the first."
     if values.is_complex():
@@ -48,7 +49,9 @@ def require_bounded(
         place = (~(values.abs().float() < largest)).nonzero()[0].tolist()
         if columns:
             what = f"the column {columns[place[1]]!r} of {what}"
+        if what != "it":  # which is one sample already
+            what = f"sample {place[0]} of {what}"
         raise UsageError(
-            f"sample {place[0]} of {what} holds {values[tuple(place)].item():g}: "
+            f"{what} holds {values[tuple(place)].item():g}: "
             f"values must be finite and below {largest:g} in size"
         )

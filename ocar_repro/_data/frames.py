@@ -5,11 +5,13 @@ will do.
 """
 
 import re
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
 import narwhals.stable.v2 as nw
 import numpy as np
+import pandas as pd
 import torch
 from torch import Tensor
 
@@ -18,14 +20,28 @@ from ocar_repro._errors import UsageError
 
 
 def column_name(name: object) -> str:
-    "A column's name, with its accents composed and its spaces single."
-    return " ".join(composed(str(name)).split())
+    "A column's name, with its accents composed, its spaces single and its levels joined."
+    text = " ".join(map(str, name)) if isinstance(name, tuple) else str(name)
+    return " ".join(composed(text).split())
+
+
+def is_named_row(row: Any) -> bool:
+    "Whether `row` is one sample whose values have names: a Series, a dict or a named tuple."
+    return isinstance(row, pd.Series | dict) or hasattr(row, "_asdict")
 
 
 def as_frame(x: Any) -> Any:
     "`x` as a frame of narwhals with tidy names, or None if it is no table."
-    if isinstance(x, Tensor | np.ndarray | list | tuple):
+    if isinstance(x, list | tuple) and x and all(map(is_named_row, x)):
+        x = pd.DataFrame([row._asdict() if isinstance(row, tuple) else dict(row) for row in x])
+    elif isinstance(x, np.ndarray) and x.dtype.names:
+        x = pd.DataFrame(x)
+    elif isinstance(x, Tensor | np.ndarray | list | tuple):
         return None
+    if isinstance(x, pd.DataFrame):
+        x = x.set_axis(list(map(column_name, x.columns)), axis=1)
+        sparse = {n: t.subtype for n, t in x.dtypes.items() if isinstance(t, pd.SparseDtype)}
+        x = x.astype(sparse) if sparse else x
     try:
         frame = nw.from_native(x, pass_through=True)
         frame = frame.collect() if isinstance(frame, nw.LazyFrame) else frame
@@ -95,22 +111,26 @@ def values_in(frame: Any, columns: Sequence[str], where: object) -> Tensor:
 NAMED_AS_COUNTER = re.compile(r"|id|index|level_0|unnamed: \d+(\.\d+)?|__index_level_0__", re.I)
 
 
-def counts_rows(frame: Any, name: str, where: object) -> bool:
-    """Whether the column `name` is a row counter, and so no feature.
+def counters_in(frame: Any, names: Sequence[str], where: object) -> list[str]:
+    """The columns among `names` that count the rows, and so are no features.
 
     One that is named like a row's number need not be in order. If its numbers repeat, it may be a
     feature or a subject's number, and it is refused since we cannot tell which.
     """
-    column = frame[name]
-    is_named = bool(NAMED_AS_COUNTER.fullmatch(name))
-    if not column.dtype.is_numeric():
-        return is_named
-    values = column.cast(nw.Float64).to_numpy()
-    if (values % 1 != 0).any():
-        return False
-    if is_named and name.lower() in ("id", "index") and len(np.unique(values)) < len(values):
-        raise UsageError(
-            f"the column {name!r} of {where} is named like a row's number, but repeats: "
-            "drop it, or rename it if it is a feature"
-        )
-    return is_named or (len(values) >= 20 and bool((np.diff(values) == 1).all()))
+    counters = []
+    for name in names:
+        is_numeric = frame[name].dtype.is_numeric()
+        values = frame[name].cast(nw.Float64).to_numpy() if is_numeric else np.zeros(0)
+        if (values % 1 != 0).any():
+            continue
+        if name.lower() in ("id", "index") and len(np.unique(values)) < len(values):
+            raise UsageError(
+                f"the column {name!r} of {where} is named like a row's number, but repeats: "
+                "drop it, or rename it if it is a feature"
+            )
+        if NAMED_AS_COUNTER.fullmatch(name):
+            counters.append(name)
+        elif len(values) >= 20 and (np.diff(values) == 1).all():
+            warnings.warn(f"{name!r} of {where} only counts the rows, so is left out", stacklevel=2)
+            counters.append(name)
+    return counters

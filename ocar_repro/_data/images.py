@@ -8,10 +8,11 @@ silent, and would be learnt from.
 import io
 import threading
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -178,14 +179,21 @@ def read_image(
             return resize_and_crop(image, size, (scales or {}).get(image.mode), resample)
 
 
-def _scales(paths: Sequence[Path]) -> dict[str, Span]:
-    "The scale for each mode. Only TIFF and the portable formats can need one, and are read twice."
+def spans_of(pictures: Iterable[Any]) -> dict[str, dict[str, Span]]:
+    "For each mode that needs a scale, the span of each PIL image or file. Few formats have one."
     spans: dict[str, dict[str, Span]] = {}
-    for path in paths:
-        if path.suffix.lower() in (".tif", ".tiff", ".pgm", ".pnm", ".ppm"):
-            with _opened(path) as image:
+    for index, picture in enumerate(pictures):
+        is_open = isinstance(picture, Image.Image)
+        if is_open or picture.suffix.lower() in (".tif", ".tiff", ".pgm", ".pnm", ".ppm"):
+            with nullcontext(picture) if is_open else _opened(picture) as image:
                 if image.mode in WHITES:
-                    spans.setdefault(image.mode, {})[str(path)] = span_of(image)
+                    name = f"sample {index} of x" if is_open else str(picture)
+                    spans.setdefault(image.mode, {})[name] = span_of(image)
+    return spans
+
+
+def common_scales(spans: Mapping[str, Mapping[str, Span]]) -> dict[str, Span]:
+    "The `common_scale` of each mode."
     return {mode: common_scale(mode, found) for mode, found in spans.items()}
 
 
@@ -197,7 +205,7 @@ def decode(
     def arrays() -> Iterator[np.ndarray]:
         with warnings.catch_warnings(), ThreadPoolExecutor(torch.get_num_threads()) as pool:
             warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # we have a limit
-            scales = _scales(paths)
+            scales = common_scales(spans_of(paths))
             step = min(256, 1 + 32_000_000 // max(sides(size)) ** 2)
             for start in range(0, len(paths), step):
                 yield from pool.map(

@@ -8,8 +8,8 @@ wherever a Dataset names its classes, they are matched by name.
 import math
 import re
 from bisect import bisect_right
-from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,9 +17,11 @@ import numpy as np
 from torch.utils.data import ConcatDataset, Dataset
 
 from ocar_repro._data.listing import DEEPEST, composed
+from ocar_repro._data.storage import MOST_CLASSES
 from ocar_repro._errors import UsageError
 
 Label = int | float | str  # a float is a whole number that came as one
+_FEW = 20  # distinct numbers, which are classes whatever their values
 _REGRESSION = 'For regression, use OnlineLearner(model, likelihood="gaussian")'
 
 
@@ -197,53 +199,20 @@ def _is_other_number(name: str, label: Label) -> bool:
     return name.isdecimal() and int(name) != label
 
 
-def require_classes(labels: Sequence[Label]) -> None:
-    """Refuse `labels` that look like regression targets.
+def require_classes(labels: Iterable[Label], is_complete: bool = True) -> None:
+    """Refuse numbers that may be regression targets, such as prices.
 
-    Ages, prices and scores are often whole numbers, and each value would become a class. They have
-    many values, with gaps between them or stored as floats, and a good share occurs just once.
-    Whole numbers that fill a range with several samples each cannot be told from classes.
+    Whole numbers are classes if there are at most 20, or if they are a numbering: one that starts
+    at 0 or 1, or has no gaps. Unless they are complete, the rest of a numbering may be yet to come.
     """
-    counts = Counter(label for label in labels if not isinstance(label, str))
-    if len(counts) < 20:
+    values = {label for label in labels if not isinstance(label, str)}
+    if len(values) <= _FEW:
         return
-    single = sum(count == 1 for count in counts.values())
-    are_floats = any(isinstance(label, float) for label in counts)
-    has_gaps = max(counts) - min(counts) >= len(counts)
-    if single >= len(counts) / 20 and (are_floats or has_gaps):
-        raise _continuous_error(counts)
-
-
-def _continuous_error(values: Collection[float]) -> UsageError:
-    return UsageError(
-        f"the labels look like continuous targets, with {len(values)} values from {min(values):g} "
-        f'to {max(values):g}. {_REGRESSION}. If they are classes, pass likelihood="categorical", '
-        "or pass them as strings"
-    )
-
-
-def require_streamed_classes(seen: Mapping[int, tuple[int, int]]) -> None:
-    """`require_classes` for the start of a stream, from each label's count and first place.
-
-    The start of a stream of many classes has gaps and single samples too, so this waits for more:
-    values that do not start near 0, as a numbering would, ones that stay single, or counts that
-    form a bell.
-    """
-    if len(seen) < 20:
-        return
-    low, high = min(seen), max(seen)
-    samples = sum(count for count, _ in seen.values())
-    singles = [first for count, first in seen.values() if count == 1]
-    is_unlike_numbering = abs(low) > 1 + 5 * (high - low) / len(seen) or high - low > 25_000
-    lasting = sum(first < samples - 100 for first in singles)
-    share = 1 / 20 if is_unlike_numbering else 1 / 7
-    has_tails = samples > 5 * len(seen) and high - low >= len(seen) and lasting >= share * len(seen)
-    if has_tails or (is_unlike_numbering and len(singles) >= len(seen) / 4):
-        raise _continuous_error(seen)
-    if samples > 5 * len(seen) > high - low:  # a bell: neighbours alike, and both ends thin
-        counts = np.array([seen.get(label, (0, 0))[0] for label in range(low, high + 1)])
-        ends = len(counts) // 5
-        gaps = counts - counts.mean()
-        is_thin = counts[:ends].sum() + counts[-ends:].sum() < samples / 8
-        if is_thin and gaps[1:] @ gaps[:-1] > 0.6 * gaps @ gaps:
-            raise _continuous_error(seen)
+    low, high = min(values), max(values)
+    from_the_start = 0 <= low and high <= MOST_CLASSES and (low <= 1 or not is_complete)
+    if any(value % 1 for value in values) or not (from_the_start or high - low < len(values)):
+        raise UsageError(
+            f"the labels look like continuous targets, with {len(values)} values from {low:g} to "
+            f'{high:g}. {_REGRESSION}. If they are classes, pass likelihood="categorical", or '
+            "pass them as strings"
+        )

@@ -147,7 +147,7 @@ def _classes(cells: "pd.Series[str]", is_categorical: bool) -> "pd.Series[str]":
         require_one_spelling(spellings)
         values = pd.to_numeric(labels.str.replace(",", "."), errors="coerce")
         if values.notna().all() and not labels.str.match(r"0\d").any():
-            require_classes((values if (values % 1).any() else values.map(int)).tolist())
+            require_classes(values.unique().tolist())
     return labels
 
 
@@ -187,7 +187,7 @@ def load_table(
     held = _held_out(table, torch.tensor(groups), path)
     y, classes = _numbered(labels, held, "class")
     domains = None if tasks is None else _numbered(tasks, held, "task")[0]
-    schema = Schema("run")
+    schema = Schema()
     if paths := [name for name in _PATHS if name in table and name != label]:
         x = _images(_filled(table, paths[0], path), path, image_size, interpolation)
     else:
@@ -195,8 +195,6 @@ def load_table(
         may_be_text = list(filter(NAMED_AS_COUNTER.fullmatch, rest.columns))
         frame = as_frame(as_numbers(rest, path, may_be_text))
         schema = schema.with_columns(frame, path)
-        if not schema.columns:
-            raise UsageError(f"{path} has neither a column called path nor any features")
         x = schema.encode_table(frame, path)
     return Dataset(
         train_inputs=subset(x, ~held),

@@ -1,14 +1,13 @@
 """Loading a user's tensors, torch Datasets and DataLoaders for a run.
 
 Each sample is encoded by a `Schema` and written to a file, so a large Dataset never sits in memory.
-PIL images and `uint8` arrays are images, which are normalised later. Anything else is taken to be
-ready for the network. Labels are numbered in order of first appearance, so their values cannot
-affect a result.
+PIL images and `uint8` arrays are images, which are normalised later. Labels are numbered in order
+of first appearance, so their values cannot affect a result.
 """
 
 import warnings
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Any, Literal
 
@@ -18,8 +17,8 @@ from torch import Tensor
 from torch.utils.data import ChainDataset, IterableDataset
 
 from ocar_repro._benchmarks.datasets import Dataset, choose_test_set
-from ocar_repro._data.frames import as_column, as_frame, unmasked
-from ocar_repro._data.images import WHITES, Span, common_scale, scale_for, span_of
+from ocar_repro._data.frames import as_column, as_frame, is_named_row, unmasked
+from ocar_repro._data.images import WHITES, Span, common_scales, scale_for, span_of
 from ocar_repro._data.labels import (
     Label,
     as_label,
@@ -51,7 +50,6 @@ class _Reading:
     "One pass over the data. Each list has an entry for each sample, the training data first."
 
     schema: Schema
-    scales: Mapping[str, Span] = field(default_factory=dict)
     images: list[Images] = field(default_factory=list)  # but this has one for each split
     labels: list[Label] = field(default_factory=list)
     names: list[str | None] = field(default_factory=list)
@@ -61,10 +59,23 @@ class _Reading:
     def indexable(self, x: Any, y: Any) -> tuple[Any, Any]:
         "A batch of inputs and of labels that can be indexed by row."
         if (frame := as_frame(x)) is not None:
-            self.schema = self.schema.with_columns(frame, "x")
-            x = self.schema.encode_table(frame, "x")
+            x = self._table(frame)
         frame = as_frame(y)
         return unmasked(as_column(x)), as_column(y) if frame is None else frame.to_numpy()
+
+    def _table(self, frame: Any) -> Tensor:
+        if not self.images:  # the training data, which is read first
+            self.schema = self.schema.with_columns(frame, "x")
+        return self.schema.encode_table(frame, "x")
+
+    def encode(self, sample: Any) -> Tensor:
+        "One input. The first sets the type of the rest."
+        if is_named_row(sample):
+            return self._table(as_frame([sample]))[0]
+        x = self.schema.encode_sample(sample)
+        if self.schema.dtype is None:
+            self.schema = replace(self.schema, dtype=x.dtype)
+        return x
 
     def read(self, splits: Mapping[str, list[Any]]) -> "_Reading":
         with fixed_randomness(splits):
@@ -111,7 +122,7 @@ class _Reading:
                     if not isinstance(sample, tuple | list) or len(sample) < 2:
                         raise UsageError("it is not a pair (x, y)")
                     given = sample[0]
-                    x = self.schema.encode_sample(given, self.scales)
+                    x = self.encode(given)
                     self.labels.append(as_label(sample[1]))
                 except (ValueError, TypeError) as error:
                     raise UsageError(f"{place}: {error}") from error
@@ -128,26 +139,24 @@ def _read(splits: Mapping[str, list[Any]], schema: Schema) -> _Reading:
     one that each would get alone, they are read a second time.
     """
     reading = _Reading(schema).read(splits)
-    scales = {mode: common_scale(mode, spans) for mode, spans in reading.spans.items()}
+    scales = common_scales(reading.spans)
     alone = {(m, scale_for(m, *s)) for m, spans in reading.spans.items() for s in spans.values()}
     if alone != set(scales.items()):
         if any(isinstance(source, Iterator) for tasks in splits.values() for source in tasks):
             raise UsageError("these images need a common scale, so two passes: pass them in a list")
-        reading = _Reading(schema, scales).read(splits)
-    _warn_if_unrepeatable(splits, reading, scales)
+        reading = _Reading(replace(schema, scales=scales)).read(splits)
+    _warn_if_unrepeatable(splits, reading)
     return reading
 
 
-def _warn_if_unrepeatable(
-    splits: Mapping[str, list[Any]], reading: _Reading, scales: Mapping[str, Span]
-) -> None:
+def _warn_if_unrepeatable(splits: Mapping[str, list[Any]], reading: _Reading) -> None:
     "Read a Dataset's first samples again, to see whether `fixed_randomness` has fixed them."
     source = splits["training data"][0]
     if not isinstance(source, torch.utils.data.Dataset) or isinstance(source, IterableDataset):
         return
     with fixed_randomness(splits):
         samples = islice(samples_of(source, reading.indexable), 8)
-        again = [reading.schema.encode_sample(sample[0], scales) for sample in samples]
+        again = [reading.encode(sample[0]) for sample in samples]
     if not all(map(torch.equal, again, reading.images[0][torch.arange(len(again))])):
         warnings.warn(
             "the Dataset gives other samples each time, from a generator that cannot be "
@@ -172,7 +181,9 @@ def load_samples(
         if has_tasks != is_list_of_tasks(test_data) or (has_tasks and len(data) != len(test_data)):
             raise UsageError("data and test_data must have the same number of tasks")
         splits["test data"] = list(test_data) if has_tasks else [test_data]
-    reading = _read(splits, Schema("run", NetworkInput(image_size=image_size, resizes_bytes=True)))
+    resizes = bool(image_size)
+    network = NetworkInput(takes_integers=None, image_size=image_size, resizes_bytes=resizes)
+    reading = _read(splits, Schema(network))
     bare = [y for y, name in zip(reading.labels, reading.names, strict=True) if not name]
     if not likelihood:
         require_classes(bare)

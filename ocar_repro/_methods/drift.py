@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._nn.scaling import trimmed
+from .._nn.scaling import spread
 
 # %% ../../nbs/2_methods/29_drift.ipynb #f02ed9aa
 _WINDOWS = (30, 300, 2000)
@@ -25,9 +25,10 @@ class DriftEnsemble:
         self.weights = np.eye(7)[0]
         self.fisher = np.zeros((7, 7))
         self.lately = np.zeros((3, 0))
-        self.inputs = np.zeros((0, 0), np.float32)
+        self.inputs = np.zeros((0, 0))
         self.labels = np.zeros(0, np.int64)
-        self.scale = np.ones(0, np.float32)
+        self.scale = np.ones(0)
+        self.capacity = np.array(_WINDOWS[-1])  # how many samples it keeps
         self.seen = np.zeros((), np.int64)
 
     def experts(self, x: np.ndarray, network: np.ndarray) -> np.ndarray:
@@ -35,7 +36,7 @@ class DriftEnsemble:
         classes = len(network)
         votes = np.zeros((len(_WINDOWS), len(network)))
         if len(self.labels):
-            gaps = (self.inputs - x.astype(np.float32)) / self.scale
+            gaps = (self.inputs - x) / self.scale
             distances = np.einsum("ij,ij->i", gaps, gaps)
             for row, window in enumerate(_WINDOWS):
                 nearest = distances[-window:].argsort()[:_NEIGHBOURS]
@@ -66,12 +67,12 @@ class DriftEnsemble:
         trust_region = max(1, step @ centred[:, label]) ** 0.5
         self.weights = self.weights + step / trust_region
         self.lately += _RATES * ((np.arange(len(p)) == label) - self.lately)
-        kept = slice(1 - _WINDOWS[-1], None)
-        self.inputs = np.vstack([self.inputs[kept].reshape(-1, len(x)), x.astype(np.float32)])
-        self.labels = np.append(self.labels[kept], label)
-        if self.seen < 100 or self.seen % 100 == 0:
-            spread = trimmed(torch.from_numpy(self.inputs)).std(0, correction=0).numpy()
-            self.scale = np.where(spread > 0, spread, np.float32(1))
+        kept = slice(max(0, len(self.labels) + 1 - self.capacity), None)
+        self.inputs = np.vstack([self.inputs.reshape(-1, len(x)), x])[kept]
+        self.labels = np.append(self.labels, label)[kept]
+        if len(self.labels) and (self.seen < 100 or self.seen % 100 == 0):
+            rows = torch.from_numpy(self.inputs)
+            self.scale = spread(rows - rows.median(0).values).numpy()
         self.seen += 1
 
     def state_dict(self) -> dict[str, Tensor]:

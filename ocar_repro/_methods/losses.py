@@ -10,8 +10,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._nn.scaling import FAR
-
 # %% ../../nbs/2_methods/01_losses.ipynb #173f1435
 @dataclass(frozen=True)
 class Step:
@@ -33,11 +31,10 @@ class Step:
 
 # %% ../../nbs/2_methods/01_losses.ipynb #d6d545a8
 def replay_loss(step: Step) -> Tensor:
-    "Experience Replay's loss: the mean cross-entropy, or in regression the squared error."
+    "Experience Replay's loss: the mean cross-entropy, or in regression the Huber loss."
     if step.labels.is_floating_point():
-        # Beyond three deviations it grows only in proportion, and a wild target is left out.
         errors = F.huber_loss(step.logits, step.labels, reduction="none", delta=3)
-        return errors.where(step.labels.abs() < FAR, 0).sum(1).mean()
+        return errors.sum(1).mean()
     return F.cross_entropy(step.logits, step.labels)
 
 # %% ../../nbs/2_methods/01_losses.ipynb #fc5a407c

@@ -53,7 +53,7 @@ class Views:
     """Normalisation and augmentation: turns stored images into a network's input.
 
     That is (n, channels, height, width), with the channels last in memory. Only bytes and
-    unscaled features are normalised. Other inputs pass as they are.
+    features are normalised. Other inputs pass as they are.
 
     Args:
         mean: For each channel, on a scale of 0 to 1.
@@ -64,7 +64,8 @@ class Views:
     """
 
     _reflect = False
-    scaler: Scaler | None = None  # of vectors
+    scaler: Scaler | None = None  # of features
+    keep_units = False  # the user says that the network was trained on the raw values
 
     def __init__(
         self,
@@ -85,18 +86,18 @@ class Views:
     def plain(self, images: Tensor) -> Tensor:
         "The input for evaluation."
         if images.ndim != 4:
-            return self.scaler(images, False) if self.scaler else images
+            return self.scaler(images) if self.scaler else images
         inner = slice(-self.pad, self.pad) if self.pad < 0 else slice(None)
         return self._input(images[:, inner, inner])
 
     def augmented(self, images: Tensor, generator: torch.Generator) -> Tensor:
         "The input for training, drawn anew at each call."
         if images.ndim != 4:
-            return self.scaler(images, True) if self.scaler else images
+            return self.plain(images)
         return self._input(crop_and_flip(images, self.pad, self.flip, generator, self._reflect))
 
     def scalings(self) -> int:
-        "How often the standardisation of the inputs has changed."
+        "How often the scaling of the inputs has changed, which it never does after the warm-up."
         return self.scaler.scalings if self.scaler else 0
 
 # %% ../../nbs/9_source/05_nn/02_augment.ipynb #b131092c

@@ -9,6 +9,7 @@ from torch import nn
 
 from ocar_repro._build.assembly import build_setup
 from ocar_repro._build.config import Config
+from ocar_repro._build.own_units import float_dtype_of, has_embedding
 from ocar_repro._build.trainer import Trainer
 from ocar_repro._data.schema import NetworkInput, Schema
 from ocar_repro._gpu.streams import on_stream, own_stream
@@ -29,20 +30,18 @@ class Builder:
     def schema(self) -> Schema:
         "The schema before any data, which knows only what the network takes."
         config = self.config
-        layers = list(self.model.modules()) if self.model else []
-        weights = list(self.model.parameters()) if self.model else []
         expects = config.network.expects if config.network else {}
         image_size = config.options.get("image_size")
         network = NetworkInput(
-            float_dtype=next((w.dtype for w in weights if w.is_floating_point()), torch.float32),
-            takes_integers=any(isinstance(m, nn.Embedding | nn.EmbeddingBag) for m in layers),
+            float_dtype=float_dtype_of(self.model),
+            takes_integers=self.model is not None and has_embedding(self.model),
             image_size=image_size or config.extras.input_size or expects.get("size"),
             resizes_bytes=bool(image_size) and config.benchmark in (None, "tensors"),
             channels=expects.get("channels", 3),
             interpolation=expects.get("interpolation", "bicubic"),
             max_tokens=max_tokens(self.model),
         )
-        return Schema("online", network)
+        return Schema(network)
 
     def setup(self, schema: Schema, outputs: int) -> Setup:
         "The network and replay buffer for inputs of `schema`. A named network gets `outputs`."
@@ -60,9 +59,8 @@ class Builder:
     def trainer(self, setup: Setup, likelihood: str, class_indices: list[int]) -> Trainer:
         "The method on `setup`, whose head's first rows stand for `class_indices`."
         config = self.config.for_regression() if likelihood == "gaussian" else self.config
-        trainer = Trainer(config, replace(setup, likelihood=likelihood), not config.network)
-        trainer.learner.declare_labels(class_indices)
-        return trainer
+        setup = replace(setup, likelihood=likelihood)
+        return Trainer(config, setup, not config.network, class_indices)
 
 
 def stream_for(owner: object, engine: Engine, device: torch.device) -> torch.cuda.Stream | None:

@@ -25,6 +25,9 @@ class DriftAdapter:
 
     def learn(self, inputs: Tensor, labels: Tensor) -> None:
         "Update the ensemble a sample at a time, before the method has trained on the samples."
+        if not self.ensemble.seen:
+            memory_size = self.trainer.config.protocol.memory_size
+            self.ensemble.capacity = np.array(min(memory_size, int(self.ensemble.capacity)))
         for chunk, y in zip(inputs.split(_CHUNK), labels.split(_CHUNK), strict=True):
             features, probabilities = self._evidence(chunk)
             for x, network, label in zip(features, probabilities, y.tolist(), strict=True):
@@ -40,7 +43,7 @@ class DriftAdapter:
     def _evidence(self, inputs: Tensor) -> tuple[np.ndarray, np.ndarray]:
         "The `inputs` as short vectors, and the method's probability for each class index."
         learner = self.trainer.learner
-        features = inputs.flatten(1).float().cpu()
+        features = inputs.flatten(1).cpu().to(torch.promote_types(inputs.dtype, torch.float32))
         if features.shape[1] > _MOST_FEATURES:
             features = F.adaptive_avg_pool1d(features, _MOST_FEATURES)
         probabilities = torch.zeros(len(inputs), self.class_count)

@@ -5,8 +5,7 @@ that came first.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -17,43 +16,39 @@ from ocar_repro._data.labels import (
     as_label,
     is_number,
     label_key,
+    require_classes,
     require_one_spelling,
-    require_streamed_classes,
 )
 from ocar_repro._data.listing import composed
 from ocar_repro._data.storage import MOST_CLASSES
 from ocar_repro._errors import UsageError
 
 Class = int | str
-LabelCounts = dict[int, tuple[int, int]]  # how often each whole number came, and when first
 
 
-@dataclass(frozen=True)
-class Reading:
+class Reading(NamedTuple):
     "What the labels of a batch come to."
 
     likelihood: str
     targets: Tensor  # class indices, or the targets of a regression
     new: dict[int, Class]
-    counts: LabelCounts | None = None
 
 
 class Labels:
     """A label encoder that grows: the user's label for each class index that a method knows.
 
-    `encode` and `counted` change nothing. Their results go to `add` once a batch is accepted.
+    `read` changes nothing. Its result goes to `accept` once a batch is accepted.
     """
 
-    def __init__(self, by_index: dict[int, Class], counts: LabelCounts | None = None) -> None:
+    def __init__(self, by_index: dict[int, Class], are_classes: bool = True) -> None:
         self.by_index: dict[int, Class] = {}
-        self.counts = counts  # None, if the labels are known to be classes
+        self.are_classes = are_classes  # the user has said so
         self._indices: dict[str, int] = {}
         self.add(by_index)
 
-    def add(self, new: dict[int, Class], counts: LabelCounts | None = None) -> None:
-        "Add the `new` classes, and keep the latest `counts`."
+    def add(self, new: dict[int, Class]) -> None:
+        "Add the `new` classes."
         self.by_index |= new
-        self.counts = counts or self.counts
         # A label's exact text comes before any other spelling of it.
         self._indices = {label_key(label): index for index, label in new.items()} | self._indices
         self._indices |= {str(label): index for index, label in new.items()}
@@ -64,8 +59,7 @@ class Labels:
         if len(declared) < len(indices):
             raise UsageError("classes names a label twice")
         self.add(declared)
-        if not (likelihood or declared):
-            self.counts = {}  # whole numbers may yet turn out to be regression targets
+        self.are_classes = bool(likelihood or declared)
         return declared
 
     def read(self, values: list[Any], outputs: int, likelihood: str | None) -> Reading:
@@ -73,27 +67,14 @@ class Labels:
         likelihood = likelihood or likelihood_of(values, outputs)
         if likelihood == "gaussian":
             return Reading(likelihood, regression_targets(values, outputs), {})
-        return Reading(likelihood, *self.encode(values), self.counted(values, outputs))
+        return Reading(likelihood, *self.encode(values))
 
     def accept(self, reading: Reading) -> None:
         "Add the classes of a batch that has passed every check."
-        self.add(reading.new, reading.counts)
+        self.add(reading.new)
 
     def _key(self, label: Class) -> str:
         return str(label) if str(label) in self._indices else label_key(label)
-
-    def counted(self, y: Sequence[Any], outputs: int) -> LabelCounts | None:
-        "The label counts with `y` added. Refuses whole numbers that look like regression targets."
-        if self.counts is None or any(isinstance(label, str) for label in y):
-            return None
-        counts = dict(self.counts)
-        samples = sum(count for count, _ in counts.values())
-        for place, label in enumerate(map(int, y), samples):
-            count, first = counts.get(label, (0, place))
-            counts[label] = count + 1, first
-        if len(counts) > len(self.counts) and not 0 <= min(counts) <= max(counts) < outputs:
-            require_streamed_classes(counts)
-        return counts
 
     def encode(self, y: Sequence[Any]) -> tuple[Tensor, dict[int, Class]]:
         "The class index of each label, and the classes that are new."
@@ -103,8 +84,11 @@ class Labels:
             if self._key(label) not in self._indices:
                 first = next(iter(self.by_index.values()), labels[0])
                 new.setdefault(self._key(label), _same_kind(first, label))
-        if new and self.counts is not None:
-            require_one_spelling([*self.by_index.values(), *new.values()])
+        if new and not self.are_classes:
+            classes = [*self.by_index.values(), *new.values()]
+            require_one_spelling(classes)
+            if not isinstance(labels[0], str):
+                require_classes(classes, is_complete=False)
         if len(self.by_index) + len(new) > MOST_CLASSES:
             raise UsageError(f"a learner takes at most {MOST_CLASSES:,} classes")
         start = max(self.by_index, default=-1) + 1 if new else 0
@@ -170,7 +154,7 @@ def outputs_for(values: list[Any]) -> int:
 def regression_targets(values: list[Any], outputs: int) -> Tensor:
     "The targets of a regression, as (samples, `outputs`) in float64."
     y = as_tensor(values, "y").cpu()
-    require_bounded(y, "y", largest=1e30)
+    require_bounded(y, "y")
     if y.ndim > 2 or y[0].numel() != outputs:
         raise UsageError(
             f"for regression the network needs an output for each target: it has {outputs}, "

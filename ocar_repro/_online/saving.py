@@ -36,7 +36,7 @@ def save_learner(trainer: Trainer, state: StreamState, path: str | os.PathLike[s
         "blueprint": trainer.model_spec() | state.schema.state_dict(),
         "learner": trainer.learner_state(),
         "labels": state.labels.by_index,
-        "sightings": state.labels.counts,
+        "sightings": None if state.labels.are_classes else {},
         "batches": state.batches,
         "quiet": state.queue.steps_since_new_class,
         "likelihood": state.likelihood,
@@ -58,7 +58,7 @@ def saved_state(saved: dict[str, Any], schema: Schema, device: torch.device) -> 
         drift.load_state_dict(saved["present"])
     return StreamState(
         schema=schema.with_state(saved["blueprint"]),
-        labels=Labels(saved["labels"], saved.get("sightings")),
+        labels=Labels(saved["labels"], are_classes=saved.get("sightings") is None),
         likelihood=saved["likelihood"],
         batches=saved["batches"],
         queue=queue,

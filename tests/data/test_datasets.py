@@ -185,7 +185,7 @@ DIABETES = load_diabetes().target
         DIABETES / 7,
         DIABETES[:, None],
         np.stack([DIABETES, DIABETES], 1),
-        np.arange(100.0),
+        np.arange(100.0) * 5000,
         np.random.default_rng(0).normal(500, 50, 3000).round(),
     ],
 )
@@ -203,6 +203,8 @@ def test_continuous_targets_are_refused(y):
         np.arange(600) % 300 * 7,
         np.arange(600.0) % 300,
         np.arange(100).repeat(1 + 30 // np.arange(1, 101)),  # a long tail
+        np.arange(600) % 300 + 1000,
+        np.random.default_rng(0).binomial(100, 0.5, 600) * (np.arange(600) > 0),  # a bell, and 0
         DIABETES.astype(int).astype(str),
     ],
 )

@@ -192,6 +192,14 @@ def test_given_tasks_keep_their_order_and_labels_are_only_names():
     assert scores(results[0]) == scores(results[1])
 
 
+@pytest.mark.parametrize("network", [None, lambda classes: nn.Linear(6, classes)])
+def test_whole_numbers_are_features_for_a_network_without_an_embedding(network):
+    x, y = blobs([0, 1, 2, 3], 80)
+    counts = (100 * x).long() + 1_700_000_000
+    whole, floats = (run(data=(v, y), network=network, **QUICK) for v in (counts, counts.double()))
+    assert scores(whole) == scores(floats) and whole["acc"] > 80
+
+
 def test_the_mean_is_by_task(capsys):
     x, y = blobs([0, 1], 100)
     tests = [(x[:10], y[:10]), (x[10:], 1 - y[10:])]
@@ -267,10 +275,10 @@ X, Y = torch.ones(20, 6), torch.arange(20) % 2
         ({"data": X}, "must be a pair"),
         ({"data": (X, Y[1:])}, "20 inputs but 19 labels"),
         ({"data": (X[:0], Y[:0])}, "is empty"),
-        ({"data": (X / 0, Y)}, "sample 0 .* NaN or infinity"),
+        ({"data": (X / 0, Y)}, "sample 0 .* holds inf"),
         ({"data": (X, X)}, "one whole number"),
         ({"data": (X, Y + 0.5)}, "one whole number"),
-        ({"data": (X.long(), Y)}, "inputs are integers"),
+        ({"data": (X.long().view(20, 1, 2, 3), Y)}, "inputs are integers"),
         ({"data": TensorDataset(X)}, "not a pair"),
         ({"test_data": (X, Y + 1)}, "class 2 has test images"),
         ({"test_data": (X[:, 1:], Y)}, "differ in shape"),

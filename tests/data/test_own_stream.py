@@ -3,6 +3,7 @@
 import csv
 import io
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
@@ -80,7 +81,20 @@ def test_a_list_of_loaders_is_a_list_of_tasks():
     assert result["tasks"] == 2 and seen == sorted(seen)
 
 
-@pytest.mark.parametrize("order", ["7,2", [7, 2], ["7", "2"], torch.tensor([7, 2]), "[7, 2]"])
+@pytest.mark.parametrize(
+    "order",
+    [
+        "7,2",
+        [7, 2],
+        ["7", "2"],
+        torch.tensor([7, 2]),
+        "[7, 2]",
+        list(np.array([7, 2])),
+        tuple(torch.tensor([7, 2])),
+        list(np.array(["7", "2"])),
+        range(7, 0, -5),
+    ],
+)
 def test_named_classes_come_first_on_every_seed(order):
     for seed in (0, 1):
         first, *rest = stream_of(load_digits(), seed, class_order=order)
@@ -217,7 +231,7 @@ def test_a_table_as_people_save_it_is_the_clean_one(text, tmp_path):
         ("label\tx\na\t1,251\nb\t980\n", "1,251 in the column 'x' could have decimals or"),
         ("label,x\ncat,1\nCat,2\nCAT,3\ndog,4\n", "'cat', 'Cat', 'CAT' look like one class"),
         ("label,id\na,1\nb,1\na,2\n", "'id' of .* is named like a row's number, but repeats"),
-        ("label,x\n" + "".join(f"{n * n},1\n" for n in range(40)), "continuous targets"),
+        ("label,x\n" + "".join(f"{n * n},1\n" for n in range(2, 40)), "continuous targets"),
         ("label,x,split\na,1,train\nb,1,val\n", "row 3: split is 'val'"),
         ("label,x,split\na,1,train\nb,1,test\n", "class b has test rows but no training rows"),
         ("label,path\na,one.png\nb,two.png\n", "row 2: there is no file"),
@@ -227,6 +241,13 @@ def test_a_bad_table_is_named_in_a_line(text, cause, tmp_path):
     with pytest.raises((ValueError, OSError), match=cause) as refusal:
         load_table(table_of(tmp_path, text))
     assert "\n" not in str(refusal.value)
+
+
+def test_a_class_of_one_row_that_would_be_a_task_alone_is_named(tmp_path):
+    table = table_of(tmp_path, "label,x\nbirch.,1\n" + "birch,1\noak,2\npine,3\nelm,5\n" * 9)
+    with pytest.raises(ValueError, match=r"the class 'birch\.' has one sample"):
+        stream_of(load_table(table))
+    assert len(stream_of(load_table(table), tasks=1)) == 1
 
 
 def test_a_table_of_paths_gives_the_images_of_the_folder(png_tree, tmp_path):

@@ -13,7 +13,6 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
-from sklearn.datasets import load_diabetes
 from torch import nn
 from torch.testing import assert_close
 
@@ -52,34 +51,29 @@ def test_whole_floats_could_be_either_so_it_asks():
     assert learnt(X, Y * 1.0, mlp(outputs=2)).classes == [1, 0]
 
 
-@pytest.mark.parametrize("size", [1, 7, 442])
-@pytest.mark.parametrize(
-    "scores", [load_diabetes().target, np.random.default_rng(0).normal(45, 10, 442)]
-)
-def test_whole_regression_targets_are_questioned_as_soon_as_they_show(scores, size):
-    learner, x = OnlineLearner(mlp(), "er", passes=1, batch_size=500), np.zeros((size, 4))
+@pytest.mark.parametrize("size", [1, 7, 40])
+@pytest.mark.parametrize("values", [250_000 + 500 * np.arange(40), 3 * np.arange(40) - 50])
+def test_whole_numbers_that_are_no_numbering_are_questioned_from_the_21st(values, size):
+    learner, x = OnlineLearner(mlp(), "er", passes=1), np.zeros((40, 4))
     with pytest.raises(ValueError, match="likelihood="):
-        for start in range(0, 200, size):
-            before = learner.classes
-            learner.observe(x, scores[start : start + size].astype(int))
-    assert learner.classes == before
-    believed = learnt(np.zeros((99, 4)), scores[:99].astype(int), likelihood="categorical")
-    assert len(believed.classes) > 30
+        for start in range(0, 40, size):
+            learner.observe(x[start : start + size], values[start : start + size])
+    assert len(learner.classes) == 20 // size * size
+    learner.observe(x, values.astype(str))
+    assert len(learner.classes) == len(learnt(x, values, likelihood="categorical").classes) == 40
 
 
-@pytest.mark.parametrize("seed", range(20))
-@pytest.mark.parametrize(("classes", "first"), [(77, 0), (100, 1), (1000, 0)])
-def test_many_classes_are_not_taken_for_regression_targets(classes, first, seed):
-    random = np.random.default_rng(seed)
-    shuffled = random.integers(classes, size=1500)
-    in_tasks = np.concatenate(
-        [random.choice(group, 150) for group in random.permutation(classes)[:50].reshape(-1, 5)]
-    )
-    for stream in (shuffled, in_tasks):
-        labels = Labels({}, {})
-        for batch in np.split(stream + first, 150):
-            labels.add({}, labels.counted(batch.tolist(), outputs=1))
-        assert len(labels.counts) == len(set(stream))
+@pytest.mark.parametrize("size", [10, 500])
+@pytest.mark.parametrize(("classes", "first"), [(77, 0), (100, 1), (20_000, 0)])
+def test_labels_numbered_from_0_or_1_are_classes_whatever_their_histogram(classes, first, size):
+    random = np.random.default_rng(0)
+    long_tailed = random.permutation(classes)[np.minimum(random.zipf(1.3, 1500), classes) - 1]
+    bell = random.binomial(classes - 1, 0.5, 1500)
+    for stream in (random.integers(classes, size=1500), long_tailed, bell, np.sort(bell)[::-1]):
+        labels = Labels({}, are_classes=False)
+        for batch in np.split(stream + first, 1500 // size):
+            labels.accept(labels.read(batch.tolist(), 1, None))
+        assert len(labels.by_index) == len(set(stream))
 
 
 def test_one_class_in_two_spellings_is_refused_but_one_number_is_one_class():
@@ -120,11 +114,35 @@ def test_a_run_reads_any_frame_by_name_and_its_learner_does_too(kind, tmp_path):
     numbered = TABLE.assign(**{"Unnamed: 0": np.arange(60)[::-1], "row": np.arange(60)})
     data = frame(numbered), column(Y)
     tested = frame(TABLE[list(TABLE)[::-1]]), column(Y)
-    result = run(data=data, test_data=tested, method="er", out=tmp_path, **QUICK)
+    with pytest.warns(UserWarning, match="'row' of x only counts the rows"):
+        result = run(data=data, test_data=tested, method="er", out=tmp_path, **QUICK)
     assert result["data"] == load_samples((X, Y), (X, Y)).describe()
     assert result["columns_left_out"] == ["Unnamed: 0", "row"]
     learner = OnlineLearner.load(tmp_path)
     assert (learner.predict_proba(tested[0]) == learner.predict_proba(X)).all()
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        lambda table: [row for _, row in table.iterrows()],
+        lambda table: table.to_dict("records"),
+        lambda table: list(table.itertuples(index=False)),
+        lambda table: table.to_records(index=False),
+        lambda table: table.astype(pd.SparseDtype(float)),
+        lambda table: pd.concat({"sensor": table}, axis=1),
+        lambda table: table.reset_index(),
+    ],
+)
+def test_rows_with_names_and_unusual_frames_are_read_by_name(form):
+    table = TABLE.set_axis(list("abcd"), axis=1)
+    reversed_columns = form(table[list("dcba")])
+    assert (learnt(form(table)).predict_proba(reversed_columns) == learnt().predict_proba(X)).all()
+    samples = [
+        list(zip(rows, Y, strict=True)) if isinstance(rows, list) else (rows, Y)
+        for rows in (form(table), reversed_columns)
+    ]
+    assert load_samples(*samples).describe() == load_samples((X, Y), (X, Y)).describe()
 
 
 def test_targets_are_matched_by_name_too():
@@ -154,9 +172,8 @@ def test_a_bad_table_is_refused_by_its_column(x, cause):
 
 
 def test_a_masked_value_is_missing_in_a_run_and_in_a_learner():
-    refused(load_samples, (np.ma.array(X, mask=X > 2), Y), cause="NaN")
+    refused(load_samples, (np.ma.array(X, mask=X > 2), Y), cause="holds nan")
     refused(learnt, X, np.ma.array(Y, mask=X[:, 1] > 1), cause="nan")
-    refused(learnt, TABLE.reset_index(), cause="'index' of x only counts the rows")
 
 
 @settings(max_examples=60)
