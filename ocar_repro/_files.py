@@ -185,7 +185,7 @@ def load_tensors(path: Path) -> dict[str, Any]:
             if archive.testzip() is not None:
                 raise UsageError("a checksum is wrong")
         return dict(torch.load(path, map_location="cpu", weights_only=True))
-    except PermissionError:
+    except (PermissionError, MemoryError):
         raise
     except Exception as error:  # damaged bytes can raise almost anything
         raise UsageError(f"{path} is damaged") from error

@@ -27,6 +27,7 @@ from .._errors import UsageError
 from .._gpu.host import upload
 from .._gpu.streams import Span
 from .._methods.base import Learner
+from .._methods.feature_cache import FeatureCache
 from .._nn.augment import Views
 from .._nn.inference import extract_features
 
@@ -129,6 +130,7 @@ class Evaluator:
         self.listeners: list[Callable[[dict[str, Any]], object]] = []  # told of each evaluation
         self._validated: tuple[object, Tensor] | None = None  # a version, and its hits
         self._test_hits: Tensor | None = None  # of the latest test
+        self._caches = {id(inputs): FeatureCache() for inputs, _ in (self.train, self.test)}
 
     def score_validation(self, task: int) -> None:
         "Add to the curve while in `task`, which counts from 1."
@@ -181,6 +183,13 @@ class Evaluator:
         for listener in self.listeners:
             listener(where | {"accuracy": fmean(accuracies), "task_accuracy": list(accuracies)})
 
+    def _predictions(self, inputs: Inputs, rows: Tensor) -> Iterator[Tensor]:
+        for part in read_rows(inputs, rows, self.device):
+            with self._caches[id(inputs)].holding(part, rows[: len(part)]):
+                guesses = self.learner.predict_on_device(part)
+            rows = rows[len(part) :]
+            yield guesses
+
     def _hits(self, inputs: Inputs, labels: Tensor, sets: list[Tensor]) -> Tensor:
         "Whether each sample of the `sets` is predicted rightly, left on the device."
         if self.may_wait:
@@ -188,8 +197,7 @@ class Evaluator:
         rows = torch.cat(sets)
         span = Span(self.device)
         with self.trainer.seeded("evaluation"), torch.no_grad():
-            parts = read_rows(inputs, rows, self.device)
-            guesses = torch.cat([self.learner.predict_on_device(part) for part in parts])
+            guesses = torch.cat(list(self._predictions(inputs, rows)))
         if guesses.shape != rows.shape:
             raise UsageError("predict must return one label for each image, not scores")
         span.stop()

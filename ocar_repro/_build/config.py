@@ -118,9 +118,10 @@ def known_settings(benchmark: str | None, method: Method) -> dict[str, inspect.P
 def _check_settings(settings: Settings, benchmark: str | None, method: Method) -> dict[str, Any]:
     "The user's `settings`, under their proper names and with their proper types."
     known = known_settings(benchmark, method)
+    refused = set() if benchmark else _OF_A_RUN - keywords(method.build, after=1).keys()
     given: dict[str, Any] = {}
     for typed, text in pairs(settings):
-        key = choose(f"setting of {method.name}", typed, known)
+        key = choose(f"setting of {method.name}", typed, known, refused)
         value = checked(key, text, known[key].annotation)
         if key in given and given[key] != value:
             raise UsageError(f"{key} is set twice, to {given[key]} and to {value}: keep one")

@@ -8,7 +8,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from ocar_repro._build.migrations import infer_model_spec, upgrade_checkpoint, upgrade_result
+from ocar_repro._build.migrations import infer_model_spec, upgrade_checkpoint, upgrade_predictor, upgrade_result
 from ocar_repro._data.labels import is_number
 from ocar_repro._files import load_tensors
 from ocar_repro._errors import UsageError
@@ -67,7 +67,9 @@ def read_saved(path: Path) -> dict[str, Any]:
         raise FileNotFoundError(f"there is no {file}: name a saved learner or a run's folder")
     if "progress" in (contents := load_tensors(file)):
         return _from_checkpoint(as_checkpoint(file, contents), file)
-    return require_format(file, contents, LEARNER_FORMAT, _FIELDS)
+    saved = require_format(file, contents, LEARNER_FORMAT, _FIELDS)
+    upgrade_predictor(saved)
+    return saved
 
 
 def _from_checkpoint(checkpoint: dict[str, Any], file: Path) -> dict[str, Any]:

@@ -1,8 +1,8 @@
 """Migrations: what turns the files of earlier releases into those of this one.
 
-Three states are upgraded by the classes that read them, because a user's learner may nest those
-anywhere and may load a state without a file: an `Ocar` without its defaults, a `Fitted` without
-some of its classifiers, and regression targets without their first samples.
+Some states are upgraded by the classes that read them, because a user's learner may nest those
+anywhere and may load a state without a file: an `Ocar` without its defaults, a `Fitted` with a
+kernel classifier, RanPAC's sums, and the scaling of features and targets.
 """
 
 from collections.abc import Mapping
@@ -30,6 +30,12 @@ def upgrade_result(result: dict[str, Any]) -> None:
         _rename_blurry(result["config"])
 
 
+def upgrade_predictor(saved: dict[str, Any]) -> None:
+    "The default predictor's kernel had a setting that is gone, and its stored state needs it."
+    if "frozen" in saved["learner"] and "sharpness" in saved["config"]:
+        saved["learner"].setdefault("sharpness", saved["config"]["sharpness"])
+
+
 def upgrade_checkpoint(checkpoint: dict[str, Any]) -> None:
     "Bring the contents of a `checkpoint.pt` up to date, in place."
     method = checkpoint["config"].get("method")
@@ -43,6 +49,7 @@ def upgrade_checkpoint(checkpoint: dict[str, Any]) -> None:
             checkpoint["progress"]["finishing"] = learner["epoch"]
     if checkpoint["format"] < 3:
         _rename_blurry(checkpoint["config"])
+    upgrade_predictor(checkpoint)
 
 
 def infer_model_spec(state: dict[str, Any], names: list[Any], file: Path) -> dict[str, Any]:

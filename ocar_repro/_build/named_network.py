@@ -33,6 +33,7 @@ class NamedNetwork:
     name: str  # as a record holds it
     build: Callable[[int], nn.Module] = field(compare=False)
     expects: dict[str, Any]  # size, mean and std, where the network says
+    earlier_name: str | None = field(default=None, compare=False)  # up to release d455b8f
 
 
 def expected_by(network: object) -> dict[str, Any]:
@@ -103,6 +104,7 @@ def find_network(text: str, pretrained: bool = True) -> NamedNetwork:
     if not (colon and name):
         raise UsageError(f"write the network as timm:NAME or file.py:function, not {text!r}")
     build: Callable[[int], nn.Module]
+    earlier = None
     if source.lower() == "timm":
         recorded = f"timm:{name}"
         build = partial(_from_timm, name, pretrained)
@@ -112,9 +114,10 @@ def find_network(text: str, pretrained: bool = True) -> NamedNetwork:
         takes_classes = bool(inspect.signature(found.build).parameters)
         build = found.build if takes_classes else lambda _: found.build()
         recorded = f"{found.name}@{found.code}"
+        earlier = f"{found.name}@{found.earlier_code}"
         sample = partial(build, 2)
     with torch.random.fork_rng(devices=[]):
-        return NamedNetwork(recorded, build, expected_by(sample()))
+        return NamedNetwork(recorded, build, expected_by(sample()), earlier)
 
 
 class NetworkViews(Views):

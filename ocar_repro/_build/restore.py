@@ -74,7 +74,7 @@ def saved_config(
     settings = {k: v for k, v in flat.items() if k in known and k != "class_order"}
     settings = upgrade_settings(settings)
     for typed, value in changes.items():
-        if (key := choose("setting", typed, known)) not in _MAY_CHANGE:
+        if (key := choose("setting", typed, known, known.keys() - _MAY_CHANGE)) not in _MAY_CHANGE:
             free = ", ".join(name for name in known if name in _MAY_CHANGE)
             raise UsageError(f"{key} cannot change once a learner has learnt. These can: {free}")
         settings[key] = value

@@ -9,7 +9,7 @@ import difflib
 import inspect
 import json
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any, Literal, get_args, get_origin
 
@@ -27,8 +27,8 @@ def _squeeze(name: object) -> str:
     return re.sub(r"[-_+.\s]", "", text)
 
 
-def choose(kind: str, name: object, known: Iterable[str]) -> str:
-    "The one of `known` that `name` spells."
+def choose(kind: str, name: object, known: Iterable[str], refused: Container[str] = ()) -> str:
+    "The one of `known` that `name` spells. An error offers none that would then be `refused`."
     options = list(known)
     names = {_squeeze(option): option for option in options}
     typed = _squeeze(name)
@@ -36,6 +36,8 @@ def choose(kind: str, name: object, known: Iterable[str]) -> str:
         return str(name)
     if typed in names:
         return names[typed]
+    names = {key: option for key, option in names.items() if option not in refused}
+    options = [option for option in options if option not in refused]
     nearest = " or ".join(names[match] for match in difflib.get_close_matches(typed, names))
     hint = f" Did you mean {nearest}?" if nearest else ""
     raise UsageError(f"unknown {kind} {name!r}.{hint} Choose from: {', '.join(options)}")

@@ -16,7 +16,7 @@ import torch
 
 from ocar_repro._benchmarks.datasets import Dataset
 from ocar_repro._data.cifar100 import from_folders, in_our_order, read_split, unpickle
-from ocar_repro._data.downloads import Source
+from ocar_repro._data.downloads import Source, unreadable
 
 _HUB = (
     "https://huggingface.co/datasets/uoft-cs/cifar10/resolve/"
@@ -52,7 +52,10 @@ def _from_pickles(place: Path) -> tuple[list[Any], list[str]]:
     splits: list[Any] = []
     for files in ([f"data_batch_{n}" for n in range(1, 6)], ["test_batch"]):
         parts = [unpickle(place / name, "data", "labels", "filenames") for name in files]
-        columns = (np.concatenate(column) for column in zip(*parts, strict=True))
+        try:
+            columns = [np.concatenate(column) for column in zip(*parts, strict=True)]
+        except ValueError as error:
+            raise unreadable(place, error) from error
         splits += in_our_order(place, names, *columns)
     return splits, sorted(names)
 

@@ -184,7 +184,7 @@ def from_folders(place: Path, source: Source = SOURCE) -> tuple[list[Any], list[
             *decode_split(place / "train", train, list(train), 32, resize=False),
             *decode_split(place / "test", test, list(train), 32, resize=False),
         ], list(train)
-    except ValueError as error:
+    except UsageError as error:
         raise UsageError(f"{error}. This was read as {source.title}. {OWN_IMAGES}") from error
 
 

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from ocar_repro._build.seeding import seeded
+from ocar_repro._errors import UsageError
 from ocar_repro._online.learner import OnlineLearner
 
 
@@ -59,7 +60,7 @@ def check_method(method: str | Callable[..., Any], **settings: Any) -> None:
 
     def refuse(learner: OnlineLearner) -> None:
         for bad in [(x[:8, :2], y[:8] + 1), (x[:2], [1, torch.nan]), (x[:8], y[:7] + 1)]:
-            with suppress(ValueError):
+            with suppress(UsageError):
                 learner.observe(*bad)
 
     rules: dict[str, Callable[[OnlineLearner], Pair | None]] = {

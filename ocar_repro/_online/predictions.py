@@ -45,7 +45,7 @@ def _table_rows(learner: OnlineLearner, columns: list[str], path: Path) -> list[
 def _image_rows(learner: OnlineLearner, paths: list[Path], unread: list[Path]) -> Iterator[Any]:
     try:
         yield from _rows(learner, paths, paths)
-    except ValueError as error:
+    except UsageError as error:
         if len(paths) == 1:
             warnings.warn(str(error), stacklevel=2)
             unread += paths

@@ -212,7 +212,7 @@ def test_21_images_get_three_batches_of_passes():
     network.register_forward_hook(lambda _, x, y: sizes.append(len(y)) if y.grad_fn else None)
     data = blobs([0, 1], 22)  # one is held out for validation
     run(data=data, test_data=data, network=network, set="memory_size=0", **QUICK)
-    assert sizes == [10] * 6 + [1] * 3
+    assert sizes == [2] + [10] * 6 + [1] * 3  # the first pass tries a copy of the network
 
 
 class Quirky(nn.Module):
