@@ -18,6 +18,7 @@ class Learner(ABC):
     "The interface of a continual learner: all that a run or an `OnlineLearner` asks of one."
 
     scored_at_end_only = False
+    has_network = True  # if not, the setup's is left untrained, and there is nothing to probe
 
     @abstractmethod
     def observe(self, images: Tensor, labels: Tensor) -> Tensor | None:

@@ -56,13 +56,10 @@ def _rebuild(
 
     def forward(x: Tensor) -> Tensor:
         x = layers[network.stem](x, None)
-        means = []
-        for index, block in enumerate(network.blocks):
+        for block in network.blocks:
             skip = layers[block.shortcut](x, None) if block.shortcut else x
             x = layers[block.second](layers[block.first](x, None), skip)
-            if index in network.tapped:
-                means.append(as_images(x).mean((2, 3)))
-        return torch.cat([*means, network.pool(as_images(x))], 1)
+        return network.pool(as_images(x))
 
     return forward
 

@@ -2,7 +2,7 @@
 
 # %% auto #0
 __all__ = ['Module', 'Thing', 'Classifier', 'mlp', 'ConvNorm', 'Block', 'SlimResNet', 'use_channels_last', 'slim_resnet18',
-           'with_inner_features', 'resnet18', 'network_for', 'deep_copy', 'copy_of', 'is_trained']
+           'resnet18', 'network_for', 'deep_copy', 'copy_of', 'is_trained']
 
 # %% ../../nbs/9_source/05_nn/01_networks.ipynb #a64d7572
 import copy
@@ -72,8 +72,6 @@ class Block(nn.Module):
 class SlimResNet(nn.Module):
     "The convolutional part of Slim ResNet-18. With a `width` of 64 it is the full one."
 
-    tapped: tuple[int, ...] = ()  # blocks whose mean outputs come before the features
-
     def __init__(self, channels: int, width: int = 20) -> None:
         super().__init__()
         self.stem = ConvNorm(channels, width, 3, 1, relu=True)
@@ -83,13 +81,7 @@ class SlimResNet(nn.Module):
         self.body = nn.Sequential(*self.blocks)
 
     def forward(self, x: Tensor) -> Tensor:
-        x = self.stem(x)
-        means = []
-        for index, block in enumerate(self.blocks):
-            x = block(x)
-            if index in self.tapped:
-                means.append(x.mean((2, 3)))
-        return torch.cat([*means, self.pool(x)], 1) if means else self.pool(x)
+        return self.pool(self.body(self.stem(x)))
 
     @staticmethod
     def pool(x: Tensor) -> Tensor:
@@ -113,15 +105,6 @@ def slim_resnet18(shape: tuple[int, ...], classes: int, width: int = 20) -> Clas
     model = Classifier(SlimResNet(shape[2], width), 8 * width * cells, classes)
     use_channels_last(model.features)
     return model
-
-# %% ../../nbs/9_source/05_nn/01_networks.ipynb #a0b9b483
-def with_inner_features(network: nn.Module) -> nn.Module:
-    "For Slim ResNet-18, a view that also gives four blocks' mean outputs. Others stay as they are."
-    if type(network) is not SlimResNet:
-        return network
-    view = copy.copy(network)
-    view.tapped = (3, 4, 5, 6)
-    return view
 
 # %% ../../nbs/9_source/05_nn/01_networks.ipynb #249d4447
 def resnet18(shape: tuple[int, ...], classes: int) -> Classifier:

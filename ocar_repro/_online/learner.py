@@ -59,7 +59,8 @@ class OnlineLearner:
 
     Args:
         model: A module that ends in a Linear, which grows with the classes. Or a Hugging Face
-            encoder or classifier, or "timm:NAME".
+            encoder or classifier, or "timm:NAME". With None it is one of ours that suits the
+            inputs, as in a run. `patch-ridge` needs none.
         method: A name from `ocar methods`, "file.py:function", or your own function.
         classes: The labels that the head's rows already stand for, in order.
         likelihood: "categorical", or "gaussian" for regression. Where the targets leave no doubt,
@@ -74,7 +75,7 @@ class OnlineLearner:
 
     def __init__(
         self,
-        model: nn.Module | str,
+        model: nn.Module | str | None,
         method: str | Callable[..., Any] = "ocar-max",
         *,
         classes: Sequence[int | str] = (),
@@ -85,7 +86,8 @@ class OnlineLearner:
         graphs: bool = False,
         **settings: Any,
     ) -> None:
-        config = configure(None, method, seed, settings=settings, network=as_network(model))
+        network = None if model is None else as_network(model)
+        config = configure(None, method, seed, settings=settings, network=network)
         self._prepare(config, model, device, graphs)
         state = self._state
         declared = state.labels.declare(as_list(classes), likelihood)

@@ -35,6 +35,8 @@ def summarise(
     config = experiment.config
     done = experiment.progress
     curve = experiment.curve()
+    has_network = experiment.learner.has_network
+    probe = probe and has_network
     started = time.perf_counter()
     probed = experiment.probed_accuracy() if probe else None
     setup = experiment.setup
@@ -66,7 +68,7 @@ def summarise(
         "versions": machine.versions(),
         "hardware": machine.hardware(experiment.device),
         "engine": _engine(experiment, fleet),
-        "evaluator": backend(setup.model.features, setup.memory.images),
+        "evaluator": backend(setup.model.features, setup.memory.images) if has_network else None,
         "columns_left_out": list(experiment.dataset.left_out),
         "layers_without_curvature": experiment.trainer.layers_without_curvature(),
         "head_classes": [names[label] for label in dict.fromkeys(labels.tolist())],

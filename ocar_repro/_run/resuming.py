@@ -17,7 +17,8 @@ def answers(folder: RunFolder, tasks: int, probe: bool) -> dict[str, Any] | None
     result = folder.result()
     if not result or result["tasks"] != tasks:
         return None
-    if probe and result["probed_acc"] is None:
+    has_network = result.get("evaluator", "unknown") is not None
+    if probe and has_network and result["probed_acc"] is None:
         return None
     return result if folder.has_whole_curve(tasks) else None
 

@@ -319,7 +319,7 @@ def test_a_user_s_method_is_passed_again_and_never_imported_from_the_file(tmp_pa
 def test_its_state_stops_growing_once_the_replay_buffer_is_full(tmp_path):
     (x, y), learner, sizes = (
         blobs(),
-        OnlineLearner(mlp(), memory_size=12, passes=1, refit_every=1),
+        OnlineLearner(mlp(), memory_size=12, passes=1),
         [],
     )
     for _ in range(3):
