@@ -41,23 +41,15 @@ def choose(kind: str, name: object, known: Iterable[str]) -> str:
     raise UsageError(f"unknown {kind} {name!r}.{hint} Choose from: {', '.join(options)}")
 
 
-def _has_items(value: Any) -> bool:
-    return isinstance(value, list | tuple | range) or getattr(value, "ndim", 0) > 0
-
-
-def _as_lists(value: Any) -> Any:
-    "`value` in Python's own types, whose text can be read back."
-    value = value.tolist() if hasattr(value, "tolist") else value
-    return [_as_lists(item) for item in value] if _has_items(value) else value
-
-
 def checked(name: str, value: Any, annotation: Any) -> Any:
     "`value`, which may be text, as the type that `annotation` describes."
     if get_origin(annotation) is Literal:
         options = {str(option): option for option in get_args(annotation)}
         return options[choose(f"value of {name}", value, options)]
+    if isinstance(value, list | tuple | range) or getattr(value, "ndim", 0):
+        value = [item.tolist() if hasattr(item, "tolist") else item for item in value]
     # As text, so that True is not taken for 1 and NumPy's numbers are understood.
-    text: Any = str(_as_lists(value) if _has_items(value) else value).strip()
+    text: Any = str(value).strip()
     if len(text) > LONGEST_VALUE:
         raise UsageError(f"bad value of {name}: it is over {LONGEST_VALUE:,} characters long")
     if re.fullmatch(r"\d+,\d+", text) and annotation is not str and name != "class_order":

@@ -60,27 +60,25 @@ def scale_for(mode: str, low: float, high: float) -> Span:
     return black, white
 
 
-def common_scale(mode: str, spans: Mapping[str, Span]) -> Span:
-    """One scale for all the images of `mode`, which `spans` names.
+def common_scales(spans: Mapping[str, Mapping[str, Span]]) -> dict[str, Span]:
+    """For each mode, one scale for all the images that its `spans` name.
 
     With a guess for each file, one bright pixel would change the meaning of all the others. If the
     one scale turns some files black, they cannot have been written on it, and the set is refused.
     """
-    brightest = max(spans, key=lambda name: spans[name][1])
-    lowest = min(low for low, _ in spans.values())
-    highest = spans[brightest][1]
-    black, white = scale_for(mode, lowest, highest)
-    dim = [
-        name
-        for name, (_, high) in spans.items()
-        if 0 < high < white / 128 and scale_for(mode, 0, high)[1] < white
-    ]
-    if dim:
-        raise UsageError(
-            f"{brightest} has values up to {highest:g}, and on that scale {len(dim)} of "
-            f"{len(spans)} images are black, such as {dim[0]}. Save them all on one scale"
-        )
-    return black, white
+    scales = {}
+    for mode, named in spans.items():
+        highs = {name: high for name, (_, high) in named.items()}
+        brightest = max(highs, key=lambda name: highs[name])
+        scales[mode] = scale_for(mode, min(low for low, _ in named.values()), highs[brightest])
+        white = scales[mode][1]
+        dark = [name for name, high in highs.items() if 0 < high < white / 128]
+        if dim := [name for name in dark if scale_for(mode, 0, highs[name])[1] < white]:
+            raise UsageError(
+                f"{brightest} has values up to {highs[brightest]:g}, and on that scale {len(dim)} "
+                f"of {len(named)} images are black, such as {dim[0]}. Save them all on one scale"
+            )
+    return scales
 
 
 _MOST_PIXELS = 100_000_000
@@ -190,11 +188,6 @@ def spans_of(pictures: Iterable[Any]) -> dict[str, dict[str, Span]]:
                     name = f"sample {index} of x" if is_open else str(picture)
                     spans.setdefault(image.mode, {})[name] = span_of(image)
     return spans
-
-
-def common_scales(spans: Mapping[str, Mapping[str, Span]]) -> dict[str, Span]:
-    "The `common_scale` of each mode."
-    return {mode: common_scale(mode, found) for mode, found in spans.items()}
 
 
 def decode(

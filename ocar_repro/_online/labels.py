@@ -134,11 +134,9 @@ def likelihood_of(values: list[Any], outputs: int) -> str:
         y = as_tensor(values, "y")
     except ValueError:
         return "categorical"
-    if not y.is_floating_point() or any(isinstance(value, str) for value in values):
-        return "categorical"
-    if (y % 1 > 0).any() or (outputs == 1 and not y.isfinite().all()):
+    if y.is_floating_point() and ((y % 1 > 0).any() or (outputs == 1 and not y.isfinite().all())):
         return "gaussian"
-    if outputs == 1 and y.numel() == len(y):
+    if y.is_floating_point() and outputs == 1 and y.numel() == len(y):
         raise UsageError(
             f"targets such as {y.flatten()[0]:.1f} could mean classification or regression: pass "
             'likelihood="categorical" or likelihood="gaussian"'

@@ -162,7 +162,7 @@ def blobs(labels, n=40, shape=(6,)):
 
 
 def test_every_kind_of_source_gives_the_same_run():
-    x, y = blobs([0, 1, 2, 3], 80)
+    x, y = blobs([0, 1, 2, 3], 200)
 
     class Stream(IterableDataset):
         def __iter__(self):
@@ -173,7 +173,7 @@ def test_every_kind_of_source_gives_the_same_run():
         [x.double().numpy(), y.tolist()],
         (x, y[:, None].float()),
         (x, [f"class {label}" for label in y]),
-        Subset(TensorDataset(x, y, y), range(80)),
+        Subset(TensorDataset(x, y, y), range(200)),
         list(Stream()),
         Stream(),
     ]
@@ -194,7 +194,7 @@ def test_given_tasks_keep_their_order_and_labels_are_only_names():
 
 @pytest.mark.parametrize("network", [None, lambda classes: nn.Linear(6, classes)])
 def test_whole_numbers_are_features_for_a_network_without_an_embedding(network):
-    x, y = blobs([0, 1, 2, 3], 80)
+    x, y = blobs([0, 1, 2, 3], 400)
     counts = (100 * x).long() + 1_700_000_000
     whole, floats = (run(data=(v, y), network=network, **QUICK) for v in (counts, counts.double()))
     assert scores(whole) == scores(floats) and whole["acc"] > 80
@@ -203,7 +203,7 @@ def test_whole_numbers_are_features_for_a_network_without_an_embedding(network):
 def test_the_mean_is_by_task(capsys):
     x, y = blobs([0, 1], 100)
     tests = [(x[:10], y[:10]), (x[10:], 1 - y[10:])]
-    result = run(data=[(x, y), (x, y)], test_data=tests, **QUICK)
+    result = run(data=[(x, y), (x, y)], test_data=tests, set="passes=10", **QUICK)
     assert result["test_accuracy"][-1] == [100, 0] and result["acc"] == 50
 
 

@@ -12,7 +12,7 @@ from sklearn.datasets import load_diabetes
 
 from ocar_repro._data import cifar100, clear, folder, mnist, storage, tinyimagenet
 from ocar_repro._data.downloads import Source
-from ocar_repro._data.images import common_scale, read_image
+from ocar_repro._data.images import common_scales, read_image
 from ocar_repro._data.labels import match_classes, require_classes
 from ocar_repro._data.listing import label_files, list_classes
 from ocar_repro._data.randomness import fixed_randomness
@@ -97,7 +97,7 @@ def test_litter_a_run_s_folder_and_a_link_back_up_add_no_image(tmp_path):
     ],
 )
 def test_the_common_scale_of_floats(spans, scale):
-    assert common_scale("F", spans) == scale
+    assert common_scales({"F": spans}) == {"F": scale}
 
 
 def test_16_bit_grey_transparency_and_a_rotation_tag_are_read_as_a_viewer_does(tmp_path):

@@ -61,6 +61,18 @@ def _rescale(head: nn.Linear, scale: Tensor, shift: Tensor) -> None:
     if head.bias is not None:
         head.bias.mul_(scale).add_(shift)
 
+# %% ../../../nbs/2_methods/04_targets.ipynb #18189948
+def _earlier_units(state: dict[str, Any]) -> dict[str, Any]:
+    if state["samples"]:
+        scale = (state["squares"] / state["samples"]).sqrt()
+        scale = scale.where(scale > 0, torch.inf)
+        return {"centre": state["mean"], "scale": scale, "seen": WARM_UP}
+    outputs, targets = state["first"]
+    sizes = targets.abs().mean(0)
+    if not len(targets) or ((outputs - targets).abs().mean(0) < sizes / 4).all():
+        return {}
+    return {"centre": targets.median(0).values, "scale": torch.full_like(sizes, torch.inf)}
+
 # %% ../../../nbs/2_methods/04_targets.ipynb #5a891d0f
 class RegressionTargets(ClassLabels):
     "Scaled targets of shape (n, outputs). Every output of the head is in use from the start."
@@ -71,7 +83,7 @@ class RegressionTargets(ClassLabels):
         super().__init__(setup)
         outputs = setup.model.head.out_features
         self.indices = {output: output for output in range(outputs)}
-        self.target_scaler = Scaler((outputs,), torch.float64, torch.device("cpu"))
+        self.target_scaler = Scaler((outputs,), setup.model.head.weight.dtype, torch.device("cpu"))
         self.targets = torch.zeros(0, outputs, dtype=torch.float64)  # by slot of the buffer
         self.incoming = self.targets
         self.target_range = self.targets.new_zeros(2, outputs)  # the lowest and the highest
@@ -92,7 +104,7 @@ class RegressionTargets(ClassLabels):
             self.target_range = labels[[0, 0]]
         self.target_scaler.observe(labels)
         self.target_range = torch.stack(torch.cat([self.target_range, labels]).aminmax(dim=0))
-        return self._scaled(labels)
+        return self.target_scaler(labels)
 
     def _start(self, inputs: Tensor, networks: list[Classifier]) -> None:
         "Settle whether the network keeps its units, for its targets and for its `inputs`."
@@ -112,9 +124,6 @@ class RegressionTargets(ClassLabels):
             features.seen -= len(inputs)  # it has counted them already
             features.observe(inputs)
 
-    def _scaled(self, targets: Tensor) -> Tensor:
-        return self.target_scaler(targets).to(self.setup.model.head.weight.dtype)
-
     def groups(self, encoded: Tensor) -> tuple[Tensor, int]:
         return torch.zeros(len(encoded), dtype=torch.long), 1
 
@@ -123,7 +132,7 @@ class RegressionTargets(ClassLabels):
         self.targets[slots] = self.incoming[kept]
 
     def of_slots(self, slots: Tensor) -> Tensor:
-        return self._scaled(self.targets[slots])
+        return self.target_scaler(self.targets[slots])
 
     def decode(self, scores: Tensor) -> Tensor:
         scaler = self.target_scaler
@@ -136,12 +145,7 @@ class RegressionTargets(ClassLabels):
         return predictions
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        "Earlier releases saved a running mean and variance, which now stay as they were saved."
-        scaler = self.target_scaler
         if "target_scaler" not in state:
-            if state["samples"]:
-                scale = (state["squares"] / state["samples"]).sqrt()
-                scaler.set_units(state["mean"], scale.where(scale > 0, torch.inf), torch.inf)
-                scaler.seen = WARM_UP
             state = self.state_dict() | state
+            state["target_scaler"] |= _earlier_units(state)
         super().load_state_dict(state)
