@@ -26,13 +26,13 @@ _LINEAR = 4.0  # L
 def compress(z: Tensor, limit: Tensor) -> Tensor:
     "`z` within ±`limit`, and about its logarithm beyond. It is strictly increasing."
     inner = z.clamp(-limit, limit)
-    return inner + (z - inner).asinh()
+    return inner + _LINEAR * ((z - inner) / _LINEAR).asinh()
 
 
 def expand(z: Tensor, limit: Tensor) -> Tensor:
     "The inverse of `compress`."
     inner = z.clamp(-limit, limit)
-    return inner + (z - inner).sinh()
+    return inner + _LINEAR * ((z - inner) / _LINEAR).sinh()
 
 # %% ../../nbs/9_source/05_nn/03_scaling.ipynb #e7bd7d5e
 WARM_UP = 256  # rows, and a power of two

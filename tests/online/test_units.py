@@ -89,7 +89,7 @@ def test_a_rare_large_target_is_learnt():
 
 
 def test_a_prediction_far_beyond_the_targets_seen_grows_in_a_straight_line():
-    assert abs(learnt(Z[:300], 5 * Z[:300, 0]).predict([[1e9, 0, 0]])[0]) < 200
+    assert abs(learnt(Z[:300], 5 * Z[:300, 0]).predict([[1e9, 0, 0]])[0]) < 1000
 
 
 def test_a_late_outage_and_late_classes_far_out_leave_the_old_classes_alone():
@@ -99,6 +99,13 @@ def test_a_late_outage_and_late_classes_far_out_leave_the_old_classes_alone():
     learner.observe(far, 2 + SIGNS[500:700])
     assert (learner.predict(RAW[700:]) == SIGNS[700:]).mean() > 0.9
     assert (learner.predict(far) == 2 + SIGNS[500:700]).mean() > 0.9
+
+
+def test_a_stream_that_leaves_the_range_of_its_warm_up_is_still_learnt():
+    x = np.linspace(-3, 3, 1500)[:, None]
+    y = 500 + 40 * np.sin(2 * x[:, 0]) + 4 * Z[:, 0]
+    model = nn.Sequential(nn.Linear(1, 64), nn.ReLU(), *mlp(64))
+    assert np.abs(learnt(x, y, model, memory_size=100).predict(x) - y).mean() < y.std() / 2.5
 
 
 def test_windows_are_scaled_as_their_flattened_twin():
