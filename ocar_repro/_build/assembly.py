@@ -11,23 +11,23 @@ from typing import Any
 import torch
 from torch import nn
 
+from ocar_repro._benchmarks.streams import generator_for
 from ocar_repro._build.adapters import as_learner
 from ocar_repro._build.config import Config, Network
 from ocar_repro._build.extras import OF_THE_OPTIMISER, optimiser_of
 from ocar_repro._build.named_network import NetworkViews
+from ocar_repro._build.own_network import split_off_head
+from ocar_repro._build.own_units import are_features, float_dtype_of
 from ocar_repro._build.presets import preset_of
-from ocar_repro._benchmarks.streams import generator_for
+from ocar_repro._errors import UsageError
+from ocar_repro._gpu.host import upload
 from ocar_repro._methods.base import Learner
+from ocar_repro._methods.buffer import Memory
 from ocar_repro._methods.setup import Setup
 from ocar_repro._nn.engine import engine_on
 from ocar_repro._nn.kernels import use_kernels
-from ocar_repro._methods.buffer import Memory
 from ocar_repro._nn.networks import Classifier, copy_of
-from ocar_repro._build.own_network import split_off_head
-from ocar_repro._build.own_units import are_features, float_dtype_of
-from ocar_repro._gpu.host import upload
 from ocar_repro._nn.scaling import Scaler
-from ocar_repro._errors import UsageError
 
 
 def describe_network(model: nn.Module) -> str:

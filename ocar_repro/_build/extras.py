@@ -13,9 +13,8 @@ import torch
 from pydantic import Field
 
 from ocar_repro._benchmarks.arrangement import Arrangement
-from ocar_repro._limits import NonNegative, Side
 from ocar_repro._errors import UsageError
-
+from ocar_repro._limits import NonNegative, Side
 
 ADAM_RATE = 1e-3  # a method's own default is one for SGD
 

@@ -15,15 +15,15 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 from ocar_repro import _files as files
+from ocar_repro._benchmarks.datasets import Dataset, Inputs
 from ocar_repro._build.assembly import describe_weights
 from ocar_repro._build.fingerprint import compute_alike, fingerprint
-from ocar_repro._benchmarks.datasets import Dataset, Inputs
 from ocar_repro._data.storage import cached
 from ocar_repro._gpu.host import upload
+from ocar_repro._methods.buffer import Memory
 from ocar_repro._methods.setup import Setup
 from ocar_repro._nn.augment import Views
 from ocar_repro._nn.inference import extract_features
-from ocar_repro._methods.buffer import Memory
 from ocar_repro._nn.networks import Classifier
 
 

@@ -14,8 +14,8 @@ from contextlib import suppress
 from typing import Any, Literal, get_args, get_origin
 
 from pydantic import PydanticUserError, TypeAdapter, ValidationError
-from ocar_repro._errors import UsageError
 
+from ocar_repro._errors import UsageError
 
 Settings = Mapping[str, Any] | Iterable[str] | None
 LONGEST_VALUE = 10_000

@@ -13,22 +13,22 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ocar_repro._benchmarks.streams import generator_for
 from ocar_repro._build.adapters import grow_attributes
 from ocar_repro._build.assembly import apply_method
 from ocar_repro._build.config import Config
 from ocar_repro._build.fingerprint import fingerprint
 from ocar_repro._build.frozen import Encoder, split_encoder
+from ocar_repro._build.own_network import has_finite_weights
+from ocar_repro._build.own_units import scaling_mode
+from ocar_repro._build.seeding import seeded
+from ocar_repro._build.tokens import checking_tokens
 from ocar_repro._curvature.blocks import find_blocks
-from ocar_repro._benchmarks.streams import generator_for
+from ocar_repro._data.arrays import LARGEST_UNSCALED, require_bounded
 from ocar_repro._files import require_plain
 from ocar_repro._methods.growth import resize_head
 from ocar_repro._methods.setup import Setup
 from ocar_repro._nn.inference import extract_features
-from ocar_repro._build.seeding import seeded
-from ocar_repro._build.own_network import has_finite_weights
-from ocar_repro._build.own_units import scaling_mode
-from ocar_repro._data.arrays import LARGEST_UNSCALED, require_bounded
-from ocar_repro._build.tokens import checking_tokens
 
 
 class Trainer:
@@ -37,7 +37,9 @@ class Trainer:
     The head's first rows may stand for `class_indices` already.
     """
 
-    def __init__(self, config: Config, setup: Setup, is_ours: bool = False, class_indices: Sequence[int] = ()) -> None:
+    def __init__(
+        self, config: Config, setup: Setup, is_ours: bool = False, class_indices: Sequence[int] = ()
+    ) -> None:
         self.config = config
         self.whole = setup  # with the whole network, even if the method gets only its head
         self.is_ours = is_ours  # of the network
