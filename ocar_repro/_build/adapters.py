@@ -8,10 +8,10 @@ from typing import Any
 
 from torch import Tensor
 
+from ocar_repro._errors import UsageError
 from ocar_repro._methods.base import Learner
 from ocar_repro._methods.growth import grow
 from ocar_repro._methods.replay import Replay
-from ocar_repro._errors import UsageError
 
 _OPTIONAL = ["scored_at_end_only", "needs_finishing", "finish_stream", "prediction_version"]
 

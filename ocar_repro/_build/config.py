@@ -11,17 +11,16 @@ from typing import Any
 
 from torch import nn
 
+from ocar_repro._benchmarks.arrangement import Arrangement
+from ocar_repro._benchmarks.metrics import SCHEDULES
 from ocar_repro._build.extras import ADAM_RATE, Extras
 from ocar_repro._build.named_network import NamedNetwork, find_network
 from ocar_repro._build.own_method import Method, find_method
 from ocar_repro._build.presets import BENCHMARKS, Protocol, preset_of
 from ocar_repro._build.settings import Settings, checked, choose, keywords, pairs
-from ocar_repro._benchmarks.arrangement import Arrangement
-from ocar_repro._methods.methods import METHODS
-from ocar_repro._limits import Seed
-from ocar_repro._benchmarks.metrics import SCHEDULES
 from ocar_repro._errors import UsageError
-
+from ocar_repro._limits import Seed
+from ocar_repro._methods.methods import METHODS
 
 Network = nn.Module | Callable[[int], nn.Module]
 # Keys of a record, which no hyperparameter may shadow.

@@ -8,6 +8,7 @@ import os
 import sys
 
 import torch
+
 from ocar_repro._errors import UsageError
 
 

@@ -8,10 +8,15 @@ import json
 from pathlib import Path
 from typing import Any
 
-from ocar_repro._build.migrations import infer_model_spec, upgrade_checkpoint, upgrade_predictor, upgrade_result
+from ocar_repro._build.migrations import (
+    infer_model_spec,
+    upgrade_checkpoint,
+    upgrade_predictor,
+    upgrade_result,
+)
 from ocar_repro._data.labels import is_number
-from ocar_repro._files import load_tensors
 from ocar_repro._errors import UsageError
+from ocar_repro._files import load_tensors
 
 RESULT_FORMAT = 1
 CHECKPOINT_FORMAT = 4

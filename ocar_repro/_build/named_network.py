@@ -19,11 +19,11 @@ from torch import Tensor, nn
 
 from ocar_repro._build.own_method import find_method
 from ocar_repro._data.images import sides
+from ocar_repro._errors import UsageError
 from ocar_repro._methods.baselines.distortions import grey
 from ocar_repro._nn.augment import Views
 from ocar_repro._nn.inference import extract_features
 from ocar_repro._nn.networks import use_channels_last
-from ocar_repro._errors import UsageError
 
 
 @dataclass(frozen=True)

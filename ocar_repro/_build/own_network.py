@@ -16,9 +16,9 @@ from torch import Tensor, nn
 
 from ocar_repro._curvature.outputs import find_logits
 from ocar_repro._curvature.tracing import walk
+from ocar_repro._errors import UsageError
 from ocar_repro._nn.inference import evaluating
 from ocar_repro._nn.networks import Classifier, copy_of, is_trained
-from ocar_repro._errors import UsageError
 
 
 def _main_logits(output: Any) -> Tensor:

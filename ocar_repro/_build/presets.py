@@ -13,18 +13,18 @@ from typing import Annotated, Any, Literal
 import torch
 from pydantic import Field
 
+from ocar_repro._benchmarks.datasets import Dataset, load_digits
 from ocar_repro._build.settings import keywords
 from ocar_repro._data.cifar10 import load_cifar10
 from ocar_repro._data.cifar100 import load_cifar100
 from ocar_repro._data.clear import load_clear
-from ocar_repro._benchmarks.datasets import Dataset, load_digits
 from ocar_repro._data.folder import load_folder
 from ocar_repro._data.mnist import load_mnist, load_rotated_mnist
 from ocar_repro._data.tables import load_table
 from ocar_repro._data.tensors import load_samples
 from ocar_repro._data.tinyimagenet import load_tinyimagenet
-from ocar_repro._nn.augment import Views
 from ocar_repro._limits import BatchSize, MemorySize, Repeats, ReplaySize, Sides, Tasks
+from ocar_repro._nn.augment import Views
 from ocar_repro._nn.networks import Classifier, mlp, network_for, resnet18, slim_resnet18
 
 

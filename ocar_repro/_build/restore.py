@@ -19,11 +19,11 @@ from ocar_repro._build.migrations import upgrade_config, upgrade_settings
 from ocar_repro._build.named_network import NamedNetwork, expected_by, find_network
 from ocar_repro._build.own_method import find_method
 from ocar_repro._build.settings import choose
+from ocar_repro._errors import UsageError
 from ocar_repro._methods.growth import resize_head
 from ocar_repro._methods.methods import METHODS
 from ocar_repro._methods.setup import Setup
 from ocar_repro._nn.networks import Classifier, copy_of
-from ocar_repro._errors import UsageError
 
 _MAY_CHANGE = {"lr", "trust", "passes", "batch_size", "replay_size", "balance", "distill_weight"}
 _MAY_CHANGE |= {"refresh_every", "refit_every", "average_rate", "look_back", "new_weight"}

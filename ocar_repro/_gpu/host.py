@@ -12,6 +12,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from .precision import home_of_float64
+
 # %% ../../nbs/9_source/03_gpu/01_host.ipynb #f3a1eca9
 Answer = TypeVar("Answer")
 Server = Callable[[Callable[[], Any], torch.device | None], Any]
@@ -39,6 +41,8 @@ def upload(value: Any, device: torch.device | None) -> Any:
         return tuple(upload(item, device) for item in value)
     if not isinstance(value, Tensor) or device is None:
         return value
+    if value.dtype == torch.float64 and home_of_float64(device) != device:
+        value = value.float()
     if value.is_cpu and device.type == "cuda":
         return value.contiguous().pin_memory().to(device, non_blocking=True)
     return value.to(device)

@@ -13,16 +13,22 @@ from ocar_repro._benchmarks.datasets import Dataset
 from ocar_repro._build.config import Config
 from ocar_repro._build.device import memory_of
 from ocar_repro._errors import UsageError
+from ocar_repro._gpu.precision import home_of_float64
 from ocar_repro._nn.networks import mlp
 from ocar_repro._run.stream import benchmark_of
 
 _BYTES_A_PIXEL = 400  # a ResNet-18 keeps more than this of activations, for each input pixel
 
 
+def _dtype_on(device: torch.device, inputs: Tensor) -> torch.dtype:
+    is_too_wide = inputs.dtype == torch.float64 and home_of_float64(device) != device
+    return torch.float32 if is_too_wide else inputs.dtype
+
+
 def on_device(dataset: Dataset, device: torch.device) -> Dataset:
     "`dataset`, with its inputs on `device` unless they are kept on disk."
     train, test = (
-        inputs.to(device) if isinstance(inputs, Tensor) else inputs
+        inputs.to(device, _dtype_on(device, inputs)) if isinstance(inputs, Tensor) else inputs
         for inputs in (dataset.train_inputs, dataset.test_inputs)
     )
     return replace(dataset, train_inputs=train, test_inputs=test)

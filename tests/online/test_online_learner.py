@@ -213,7 +213,7 @@ def test_every_container_gives_the_same_learner():
         with torch.inference_mode():
             feed(learner, inputs, labels)
             learner.observe(x[:0], y[:0])
-        assert_same(state_of(learner), state_of(expected))
+        assert_close(state_of(learner), state_of(expected), rtol=0, atol=0, check_dtype=False)
     assert (learner.predict(table[list("fedcba")]) == expected.predict(x).numpy()).all()
     assert learner.predict(x[:0]).shape == (0,) and learner.predict_proba(x[:0]).shape == (0, 6)
 
