@@ -1279,6 +1279,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '', 'doc_host': '', 'git_url
                                                                                                                      'ocar_repro/_methods/predictors/earlier.py'),
                                                         'ocar_repro._methods.predictors.earlier.EarlierPredictor.__init__': ( '9_source/06_methods/earlier_predictor.html#earlierpredictor.__init__',
                                                                                                                               'ocar_repro/_methods/predictors/earlier.py'),
+                                                        'ocar_repro._methods.predictors.earlier.EarlierPredictor._ridge_of_the_buffer': ( '9_source/06_methods/earlier_predictor.html#earlierpredictor._ridge_of_the_buffer',
+                                                                                                                                          'ocar_repro/_methods/predictors/earlier.py'),
                                                         'ocar_repro._methods.predictors.earlier.EarlierPredictor.scores': ( '9_source/06_methods/earlier_predictor.html#earlierpredictor.scores',
                                                                                                                             'ocar_repro/_methods/predictors/earlier.py'),
                                                         'ocar_repro._methods.predictors.earlier.EarlierPredictor.whole_ridge': ( '9_source/06_methods/earlier_predictor.html#earlierpredictor.whole_ridge',

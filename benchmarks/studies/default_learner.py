@@ -11,7 +11,6 @@ import argparse
 import os
 import time
 from collections.abc import Callable, Iterator
-from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -202,18 +201,6 @@ def prequential(learner: OnlineLearner, x: np.ndarray, y: np.ndarray) -> np.ndar
     return np.array(guesses) == y[1:]
 
 
-def one_at_a_time(seed: int) -> Rows:
-    """`ocar-auto` learns from each sample at once, as the default of release 34afe33 did."""
-    x, y = datasets.make_classification(10_000, 20, n_informative=9, n_classes=4, random_state=seed)
-    for count, method in product((2000, 10_000), ("ocar-max", "ocar-auto")):
-        torch.manual_seed(seed)
-        learner = OnlineLearner(mlp(20), method, seed=seed)
-        started = time.process_time()
-        hits = prequential(learner, x[:count], y[:count])
-        rate = count / (time.process_time() - started)
-        yield f"{count} samples", method, {"acc": percent(hits), "samples a second": rate}
-
-
 def drifting_streams(seed: int) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
     from river.datasets import Bananas, Phishing
 
@@ -228,14 +215,19 @@ def drifting_streams(seed: int) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
 
 
 def drift(seed: int) -> Rows:
+    for name, x, y in drifting_streams(seed):
+        torch.manual_seed(seed)
+        learner = OnlineLearner(mlp(x.shape[1]), seed=seed, drift=True)
+        yield name, "drift=True", {"acc": percent(prequential(learner, x, y))}
+
+
+def drift_peers(seed: int) -> Rows:
     from river.forest import ARFClassifier
 
     from ocar_repro._methods.drift import DriftEnsemble
 
     for name, x, y in drifting_streams(seed):
-        torch.manual_seed(seed)
-        learner = OnlineLearner(mlp(x.shape[1]), seed=seed, drift=True)
-        hits = {"drift=True": prequential(learner, x, y), "the last label": y[1:] == y[:-1]}
+        hits = {"the last label": y[1:] == y[:-1]}
         alone = DriftEnsemble()
         forest = ARFClassifier(seed=seed)
         guesses = []
@@ -251,8 +243,7 @@ def drift(seed: int) -> Rows:
 
 
 STUDIES: dict[str, Callable[[int], Rows]] = {
-    study.__name__: study
-    for study in (frozen, late_class, fine_tuning, units, one_at_a_time, drift)
+    study.__name__: study for study in (frozen, late_class, fine_tuning, units, drift, drift_peers)
 }
 
 if __name__ == "__main__":

@@ -48,7 +48,7 @@ def checked(name: str, value: Any, annotation: Any) -> Any:
     if get_origin(annotation) is Literal:
         options = {str(option): option for option in get_args(annotation)}
         return options[choose(f"value of {name}", value, options)]
-    if isinstance(value, list | tuple | range) or getattr(value, "ndim", 0):
+    if isinstance(value, list | tuple | range) or getattr(value, "ndim", 0) > 0:
         value = [item.tolist() if hasattr(item, "tolist") else item for item in value]
     # As text, so that True is not taken for 1 and NumPy's numbers are understood.
     text: Any = str(value).strip()

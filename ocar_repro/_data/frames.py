@@ -33,7 +33,7 @@ def is_named_row(row: Any) -> bool:
 def as_frame(x: Any) -> Any:
     "`x` as a frame of narwhals with tidy names, or None if it is no table."
     if isinstance(x, list | tuple) and x and all(map(is_named_row, x)):
-        x = pd.DataFrame([row._asdict() if isinstance(row, tuple) else dict(row) for row in x])
+        x = pd.DataFrame([row._asdict() if hasattr(row, "_asdict") else dict(row) for row in x])
     elif isinstance(x, np.ndarray) and x.dtype.names:
         x = pd.DataFrame(x)
     elif isinstance(x, Tensor | np.ndarray | list | tuple):

@@ -23,7 +23,7 @@ class FeatureCache:
     "The features of rows of one data set, for each feature map that asks."
 
     def __init__(self) -> None:
-        self.by_map = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+        self.by_map = WeakIdKeyDictionary()
 
     @contextmanager
     def holding(self, inputs: Tensor, rows: Tensor) -> Iterator[None]:

@@ -240,7 +240,8 @@ class OnlineLearner:
     def _buffer(self, inputs: Tensor, targets: Tensor) -> list[Batch]:
         "Queue the samples, and return the batches that are ready to be learnt."
         assert self._trainer
-        smallest = smallest_batch(self._trainer.setup.model)
+        has_network = self._trainer.learner.has_network
+        smallest = smallest_batch(self._trainer.setup.model) if has_network else 1
         if drift := self._drift():  # it follows each sample at once, even one that has to wait
             drift.learn(inputs, targets)
         batch_size = self._config.protocol.batch_size

@@ -27,7 +27,7 @@ def learner(**settings):
     return OnlineLearner(None, "patch-ridge", filters=12, **settings)
 
 
-@pytest.mark.parametrize("shape", [(1, 8, 8), (3, 32, 32), (3, 70, 41), (7, 20, 20), (1, 2, 300)])
+@pytest.mark.parametrize("shape", [(1, 8, 8), (3, 32, 32), (3, 70, 41), (7, 20, 20), (1, 9, 300)])
 @pytest.mark.parametrize("floats", [False, True])
 def test_it_takes_any_size_and_any_channels_and_predicts_from_the_first_batch(shape, floats):
     x, y = stripes(90, shape)

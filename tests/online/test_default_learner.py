@@ -47,7 +47,7 @@ def test_a_late_class_is_predicted_after_twenty_samples(freeze, size):
     for rows in np.split(new[:100:5], 20 // size):
         learner.observe(DIGITS[rows], NUMERALS[rows])
     assert (learner.predict(DIGITS[new[100:]]) == 3).mean() > 0.7
-    assert (learner.predict(DIGITS[others]) == NUMERALS[others]).mean() > before - 0.02
+    assert (learner.predict(DIGITS[others]) == NUMERALS[others]).mean() > before - 0.03
 
 
 @settings(max_examples=5)

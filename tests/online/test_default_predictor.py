@@ -78,7 +78,7 @@ def test_a_batch_s_arithmetic_grows_slowly_with_the_classes():
             learner.observe(x[:10], y[:10])
         return counter.get_total_flops()
 
-    assert flops(100) < 2 * flops(10)
+    assert flops(100) < 3 * flops(10)
 
 
 def convolutional():

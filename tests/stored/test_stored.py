@@ -16,7 +16,8 @@ from ocar_repro._run import bench
 from ocar_repro.cli import main
 
 ROOT = Path(__file__).parents[2]
-REBUILT = {"er-max", "ocar-max"}  # they go on without their kernel classifier
+# They go on without their kernel classifier, or with the ridge's penalty as it was saved.
+REBUILT = {"er-max", "ocar-max", "ranpac"}
 CORRECTED = {"scr", "ocm", "onpro"}  # their crops now follow the authors' code
 
 
@@ -97,9 +98,10 @@ def test_a_kernel_classifier_survives_saving_and_exporting(release, stored, rele
 def test_the_ridge_of_d455b8f_goes_on_with_every_sample_that_it_had(released):
     learner = OnlineLearner.load(released / "scaled learner.pt", third.network())
     x, y = third.table("scaled")
+    steady = torch.load(released / "scaled learner.pt")["learner"]["steady"]
     learner.observe(x[120:], y[120:])
     (classifier,) = learner._trainer.learner._predictor.ridges.values()
-    assert classifier.samples == 240
+    assert classifier.samples == steady["counts"].sum() + len(steady["waiting"]) + 120
     assert accuracy(classifier.scores(classifier.features(x[::10]))) > 0.75
 
 
@@ -119,7 +121,10 @@ def test_a_run_of_ours_goes_on_as_34afe33_would_have(name, stored):
     ours = learner.predict_proba(second.samples(name)[0][::10])
     if name in REBUILT:
         assert result["tasks"] == 2 and "filters" not in result["config"]  # no seed of today's
-        print(name, result["aaa"], aaa, (ours.argmax(1) == chances.argmax(1)).float().mean())
+        assert result["aaa"] > aaa - 5
+        truth = second.samples(name)[1][::10, None] == torch.tensor(list(map(int, learner.classes)))
+        hits = [truth.gather(1, p.argmax(1, keepdim=True).cpu()).sum() for p in (ours, chances)]
+        assert hits[0] >= hits[1] - 2  # of 24
     else:
         assert result["aaa"] == pytest.approx(aaa, abs=1)
         torch.testing.assert_close(ours, chances, atol=2e-3, rtol=0)
@@ -139,7 +144,7 @@ def test_a_saved_learner_predicts_and_goes_on_as_34afe33_would_have(name, stored
     before, after = second.answers(learner, name)
     torch.testing.assert_close(before, expected[0], atol=1e-4, rtol=1e-5)
     if name in REBUILT:
-        print(name, accuracy(after), accuracy(expected[1]))
+        assert accuracy(after) >= accuracy(expected[1]) - 0.1
         return
     # A regression now has the Huber loss, and its targets keep the units that they were saved in.
     torch.testing.assert_close(after, expected[1], atol=2e-3, rtol=0.02 * ("regression" in name))

@@ -77,13 +77,22 @@ class EarlierPredictor:
         return logits, 10 * sum(scores) + 0.3 * logits
 
     def whole_ridge(self, classes: int) -> tuple[RidgeClassifier | None, Tensor]:
-        "The ridge with all of its samples, if there is one, and the count of each class."
+        "The ridge to go on with, if there is anything to fit, and the count of each class."
         counts = F.pad(self.counts, (0, classes - len(self.counts)))
         if not (classifier := self.classifier):
-            return None, counts
+            return self._ridge_of_the_buffer(classes), counts
         steady = self.state["steady"]
         labels = steady["waiting_labels"].cpu()
         assert isinstance(classifier.features, RandomFeatures)
         features = classifier.features.widened(steady["waiting"])
         classifier.learn(features, labels, classes, features)
         return classifier, counts + labels.bincount(minlength=classes)
+
+    def _ridge_of_the_buffer(self, classes: int) -> RidgeClassifier | None:
+        memory = self.setup.memory
+        if not len(memory):
+            return None
+        classifier = RidgeClassifier(self.setup, RandomFeatures(self.setup), 1.0)
+        for slots in memory.filled().split(1024):
+            classifier.learn(*memory.read(slots), classes, None)
+        return classifier

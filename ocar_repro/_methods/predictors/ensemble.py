@@ -91,7 +91,8 @@ class Fitted(Predictor):
         if not batches:
             self.declared = classes
         if self.earlier:
-            ridge, counts = self.earlier.whole_ridge(classes)
+            with torch.no_grad():
+                ridge, counts = self.earlier.whole_ridge(classes)
             self._use({"first": ridge} if ridge else {})
             self.mixer.count(torch.arange(classes).repeat_interleave(counts.clamp(min=1)), classes)
             self.earlier = None

@@ -39,7 +39,8 @@ def whitening_of(patches: Tensor) -> Tensor:
 def shortened(whitened: Tensor) -> Tensor:
     "Each patch with a length under 1. A faint one stays short."
     lengths = torch.linalg.vector_norm(whitened, dim=-1, keepdim=True)
-    return whitened * (lengths.square() + 0.4).rsqrt()
+    short: Tensor = whitened * (lengths.square() + 0.4).rsqrt()
+    return short
 
 # %% ../../../nbs/2_methods/25_patches.ipynb #9baa90f3
 def spherical_k_means(points: Tensor, start: Tensor, rounds: int = 6) -> Tensor:
