@@ -42,6 +42,7 @@ _COLORS = {
     "er-plus": "#333333",
     "ocar-auto": "#117733",
     "ranpac": "#332288",
+    "patch-ridge": "#999933",
     "ocar-max": "#6a3d9a",
     "er-max": "#8c6d31",
     "er-mkd": "#44aa99",
