@@ -46,7 +46,8 @@ def check_method(method: str | Callable[..., Any], **settings: Any) -> None:
                 learner, model = replacement
         if len(list(model.parameters())[-1]) != 4 or sorted(learner.classes) != [0, 7, 14, 21]:
             raise AssertionError("a growing head: it must end with a row for each class")
-        return [*learner.predict_with_confidence(x), *model.parameters()]
+        weights = model.parameters() if learner._trainer.learner.has_network else ()
+        return [*learner.predict_with_confidence(x), *weights]
 
     def resume(learner: OnlineLearner) -> Pair:
         with tempfile.TemporaryDirectory() as folder:

@@ -228,7 +228,9 @@ class Quirky(nn.Module):
         return self.out(self.drop(self.body(self.frozen(x)).view(len(x), -1)))
 
 
-@pytest.mark.parametrize("method", [name for name in METHODS if name not in ("iid", "ranpac")])
+@pytest.mark.parametrize(
+    "method", [name for name in METHODS if name not in ("iid", "ranpac", "patch-ridge")]
+)
 def test_every_method_takes_the_user_s_network_on_domains_and_resumes(method, tmp_path):
     x, y = blobs([5, 3], 30, (3, 4, 4))
     network, data = Quirky(), [(x, y), (x.flip(2), y)]

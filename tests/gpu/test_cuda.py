@@ -79,7 +79,7 @@ def test_each_method_runs_and_resumes_on_the_other_device(method, graphs, tmp_pa
             result = run(**options, stop_after_task=tasks, device=device)
             assert result["hardware"]["device"] == (device or "cuda") and result["tasks"] == tasks
     assert result["engine"]["graphs"] == (
-        graphs and method not in ("onpro", "ranpac", "er-mkd", "mose")
+        graphs and method not in ("onpro", "ranpac", "patch-ridge", "er-mkd", "mose")
     )
 
 
@@ -90,6 +90,8 @@ def test_a_batch_reads_nothing_back(method):
     learner = build_learner(config, (8, 8, 3), 4, CUDA, network=cnn)
     x, y = pictures()
     batches = list(zip(x.permute(0, 2, 3, 1).contiguous().cuda().split(6), y.split(6), strict=True))
+    if method in ("er-max", "ocar-max", "patch-ridge"):  # a warm-up fits the filters on the host
+        learner.observe(batches[0][0].repeat(43, 1, 1, 1), batches[0][1].repeat(43))
     with never_waiting():
         losses = [learner.observe(*batch) for batch in batches]
         with pytest.raises(RuntimeError, match="synchronizing"):
@@ -97,7 +99,7 @@ def test_a_batch_reads_nothing_back(method):
     assert torch.stack(losses).isfinite().all()
 
 
-@pytest.mark.parametrize("method", ["ocar-auto", "ocar-max", "ranpac", "regression"])
+@pytest.mark.parametrize("method", ["ocar-auto", "ocar-max", "ranpac", "patch-ridge", "regression"])
 def test_the_online_learner_agrees_with_the_cpu_and_moves_there(method, tmp_path):
     x, y = pictures()
     method, y = ("ocar-auto", y + 0.5) if method == "regression" else (method, y)

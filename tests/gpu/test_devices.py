@@ -35,10 +35,14 @@ def trained(benchmark, method, device, batches=2, **settings):
     return learner, loss
 
 
+WITH_PATCHES = "er-max", "ocar-max", "patch-ridge"
 # OnPro reads its prototypes back, to choose what to replay.
+NEVER_WAIT = [method for method in METHODS if method not in ("onpro", *WITH_PATCHES)]
+
+
 @pytest.mark.parametrize(
     ("benchmark", "method"),
-    [("cifar100", "ocar"), ("cifar100", "lpr"), *[("digits", m) for m in METHODS if m != "onpro"]],
+    [("cifar100", "ocar"), ("cifar100", "lpr"), *[("digits", m) for m in NEVER_WAIT]],
 )
 def test_a_batch_stays_on_the_device_and_never_waits(benchmark, method):
     exact = {"fisher": "exact"} if method == "ocar" and benchmark == "digits" else {}
@@ -52,15 +56,32 @@ def test_a_batch_stays_on_the_device_and_never_waits(benchmark, method):
     assert all(tensor.is_meta for tensor in placed + curvature)
 
 
+@pytest.mark.filterwarnings("ignore:.*copying from a non-meta parameter")
+@pytest.mark.parametrize("method", WITH_PATCHES)
+def test_a_patch_ridge_never_waits_after_its_warm_up(method, monkeypatch):
+    warm, _ = trained("digits", method, "cpu", batches=26)
+    monkeypatch.setattr("ocar_repro._methods.predictors.ensemble.is_new", lambda _: True)
+    config = configure("digits", method, settings={"passes": 1})
+    learner = build_learner(config, (8, 8, 1), 10, torch.device("meta"))
+    learner.load_state_dict(warm.state_dict())
+    images = torch.empty(10, 8, 8, 1, dtype=torch.uint8, device="meta")
+    assert learner.observe(images, torch.arange(10) % 7).is_meta
+    assert learner.class_scores(images).is_meta
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("method", METHODS)
 def test_cuda_learns_what_the_cpu_does(method):
     few = {"replay_size": 2} if method in ("ocm", "onpro") else {}  # each has 32 views
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        cpu, cuda = (
-            trained("cifar100", method, device, **few)[0].setup.model for device in ("cpu", "cuda")
-        )
-    assert_close(cuda.state_dict(), cpu.state_dict(), rtol=0.02, atol=5e-3, check_device=False)
+        learners = [trained("cifar100", method, device, **few)[0] for device in ("cpu", "cuda")]
+    cpu, cuda = (
+        learner.setup.model.state_dict()
+        if learner.has_network
+        else learner.classifier.ridge.weights
+        for learner in learners
+    )
+    assert_close(cuda, cpu, rtol=0.02, atol=5e-3, check_device=False)
 
 
 @pytest.mark.gpu

@@ -37,7 +37,7 @@ OFTEN = {
     "ocar-derpp": {"refresh_every": 2, "logit_weight": 1e-3},
     "ocar-plus": {"refresh_every": 2, "refit_every": 2},
 }
-EAGER = "onpro", "ranpac", "er-mkd", "mose"
+EAGER = "onpro", "ranpac", "patch-ridge", "er-mkd", "mose"
 CASES = [(method, OFTEN.get(method, {})) for method in METHODS if method not in EAGER]
 CASES += [("ocar", OFTEN["ocar"] | {"fisher": "exact"}), ("ocar", {"refresh_every": 1})]
 each_method = pytest.mark.parametrize(("method", "settings"), CASES)
@@ -106,7 +106,9 @@ def test_a_replay_gives_the_eager_bits(method, settings):
 @pytest.mark.parametrize(("method", "settings"), [case for case in CASES if case[0] != "ocm"])
 def test_no_tensor_of_the_host_enters_a_graph(method, settings):
     meta = torch.device("meta")
-    learner = small_learner(method, settings | {"passes": 1}, meta, graphs=True)
+    # A ridge is never in a graph, and its warm-up reads values.
+    no_ridge = {"steady": False} if method.endswith("-max") else {}
+    learner = small_learner(method, settings | {"passes": 1} | no_ridge, meta, graphs=True)
     for images, labels in batches(8, switch=1):
         learner.observe(images.to(meta), labels)
     learner.class_scores(images.to(meta))
@@ -220,4 +222,5 @@ def test_no_built_in_method_overrides_an_underscore_name():
     private = {name for name in dir(Replay) if name[0] == "_" and name[:2] != "__"} - set(dir(ABC))
     for method in METHODS:
         kind = type(build_learner(configure("digits", method), (8, 8, 1), 10, CPU))
-        assert [name for name in private if getattr(kind, name) != getattr(Replay, name)] == []
+        if issubclass(kind, Replay):
+            assert [name for name in private if getattr(kind, name) != getattr(Replay, name)] == []

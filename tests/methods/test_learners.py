@@ -78,7 +78,8 @@ def test_labels_are_only_names(method):
     for labels in (torch.arange(10) % 2, torch.arange(10) % 2 + 2):
         images = noise(10)
         clean.observe(images, labels), odd.observe(images, names[labels])
-    assert_close(odd.setup.model.state_dict(), clean.setup.model.state_dict(), rtol=0, atol=0)
+    weights = "model" if clean.has_network else "classifier"
+    assert_close(odd.state_dict()[weights], clean.state_dict()[weights], rtol=0, atol=0)
     assert torch.equal(odd.predict(images), names[clean.predict(images)])
 
 

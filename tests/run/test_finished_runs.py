@@ -146,7 +146,7 @@ def test_the_optimiser_is_that_of_a_plain_loop(settings, make):
     x, y = torch.randn(8, 3), torch.arange(8) % 2
     ours, theirs = torch.nn.Linear(3, 2), torch.nn.Linear(3, 2)
     theirs.load_state_dict(ours.state_dict())
-    OnlineLearner(ours, "er", passes=5, **settings).observe(x, y)
+    OnlineLearner(ours, "er", passes=5, standardise=False, **settings).observe(x, y)
     optimiser = make(theirs.parameters())
     for _ in range(5):
         optimiser.zero_grad()

@@ -33,9 +33,8 @@ def assert_same_run(first, second):
     results = [json.loads((folder / "result.json").read_text()) for folder in (first, second)]
     for key in ("acc", "aaa", "wc_acc", "probed_acc", "test_accuracy"):
         assert results[0][key] == results[1][key]
-    weights = [
-        torch.load(folder / "checkpoint.pt")["learner"]["model"] for folder in (first, second)
-    ]
+    states = [torch.load(folder / "checkpoint.pt")["learner"] for folder in (first, second)]
+    weights = [state["model" if "model" in state else "classifier"] for state in states]
     torch.testing.assert_close(*weights, rtol=0, atol=0)
 
 
