@@ -26,6 +26,7 @@ class GramInverse:
         bands = math.ceil(size / _BAND)
         self.width = math.ceil(size / bands)
         identity = torch.eye(self.width, dtype=torch.float64, device=device)
+        damping = damping.to(device) if isinstance(damping, Tensor) else damping
         self.blocks = identity.repeat(bands, 1, 1) / damping  # D⁻¹
         shapes = [(self.width, later * self.width) for later in range(bands - 1, 0, -1)]
         self.regressions = [identity.new_zeros(shape, dtype=torch.float32) for shape in shapes]
