@@ -189,13 +189,15 @@ def test_the_readme_is_short_and_its_table_is_that_of_the_records():
     lines = (ROOT / "README.md").read_text(encoding="utf-8").splitlines()
     assert len(lines) <= 110
     runs = pd.read_csv(ROOT / "ocar_repro/recorded.csv")
-    names = {"er": "ER", "ocar": "**OCAR**", "ocar-max": "`ocar-max`"}
+    names = {"er": "ER", "ocar": "**OCAR**"} | {m: f"`{m}`" for m in ("patch-ridge", "ocar-max")}
     for method, name in names.items():
         # The densest schedule of a seed counts, and "every" sorts first.
         ours = runs[runs["method"] == method].sort_values("eval").drop_duplicates("seed")
-        (line,) = [line for line in lines if line.startswith(f"| {name}, {len(ours)} seeds")]
-        shown = [float(cell.split()[0]) for cell in line.split("|")[2:5]]
-        anytime, worst = ours.query("eval != 'tasks'"), ours.query("eval == 'every'")
+        (line,) = [line for line in lines if line.startswith(f"| {name}, {len(ours)} seed")]
+        cells = line.split("|")[2:5]
+        shown = [float(cell.replace("≤", "").split()[0]) for cell in cells]
+        anytime = ours.query("eval != 'tasks'")
+        worst = ours[ours["eval"] == ("sparse" if "≤" in cells[2] else "every")]
         means = [ours["acc"].mean(), anytime["aaa"].mean(), worst["wc_acc"].mean()]
         assert shown == pytest.approx(means, abs=0.051), "run make outputs on nbs/index.ipynb"
 
