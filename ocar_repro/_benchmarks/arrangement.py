@@ -9,12 +9,12 @@ from dataclasses import dataclass
 from typing import Annotated, Literal
 
 import torch
-from pydantic import BeforeValidator
+from pydantic import BeforeValidator, Field
 from torch import Tensor
 
 from .datasets import Dataset, rows_of_each
 from .._errors import UsageError
-from .._limits import Share
+from .._limits import Share, Size
 
 # %% ../../nbs/9_source/07_benchmarks/03_arrangement.ipynb #4896b514
 def _as_names(value: object) -> list[str]:
@@ -26,13 +26,16 @@ def _as_names(value: object) -> list[str]:
 
 @dataclass(frozen=True, kw_only=True)
 class Arrangement:
-    "The settings that say how samples are dealt into tasks."
+    "The settings that say how samples are dealt into tasks, and how their labels come."
 
     order: Literal["shuffled", "given"] = "shuffled"  # of the samples
     class_order: Annotated[list[str], BeforeValidator(_as_names)] | None = None
     blurry: bool | Literal["loose"] = False
     disjoint_classes: Share = 0.5
     blurred_samples: Share = 0.1
+    label_noise: Share = 0.0
+    imbalance: Annotated[float, Field(ge=1, le=1e9)] = 1.0
+    label_delay: Size = 0
 
 # %% ../../nbs/9_source/07_benchmarks/03_arrangement.ipynb #17fc8032
 def _order_classes(classes: list[str], names: list[str], shuffled: Tensor) -> Tensor:

@@ -22,7 +22,7 @@ from torch import Tensor, nn
 from . import metrics
 from .datasets import Dataset, Inputs, in_parts, rows_of_each
 from .linear_probe import probe_predictions
-from .streams import Task, generator_for
+from .streams import Task, generator_for, labels_as_given
 from .._errors import UsageError
 from .._gpu.host import upload
 from .._gpu.streams import Span
@@ -50,6 +50,9 @@ class TrainerProtocol(Protocol):
         "How many steps were replayed as CUDA graphs since the last call."
 
 # %% ../../nbs/9_source/07_benchmarks/06_experiment.ipynb #3bc25a8d
+_LONGEST_BACKLOG = 128
+
+
 class Backlog:
     "Calls that read from the device, put off until the host may wait for it."
 
@@ -93,6 +96,9 @@ def read_rows(inputs: Inputs, rows: Tensor, device: torch.device) -> Iterator[Te
     return (upload(part, device) for part in in_parts(inputs, rows))
 
 # %% ../../nbs/9_source/07_benchmarks/06_experiment.ipynb #272104b3
+_POOLED_EVERY = 1000  # samples
+
+
 @dataclass
 class Progress:
     "What has been done and measured so far."
@@ -210,22 +216,21 @@ class Evaluator:
         return hits
 
 # %% ../../nbs/9_source/07_benchmarks/06_experiment.ipynb #1502f3ab
-_LONGEST_BACKLOG = 128
-_POOLED_EVERY = 1000  # samples
-
-
 @dataclass(eq=False, repr=False)
 class TrainingLoop(Evaluator):
     "Trains on the `tasks` in order, and validates when the `schedule` says so."
 
     schedule: str = "sparse"
     is_blurry: bool = False
+    label_delay: int = 0  # batches
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self.batches = [batch for task in self.tasks for batch in task.batches]
         self.starts = [0, *accumulate(len(task.batches) for task in self.tasks)]  # in batches
         self.samples = list(accumulate(map(len, self.batches)))  # seen after each batch
+        self.labels = labels_as_given(self.dataset.train_labels, self.tasks)
+        self.learnt = self.batches[: len(self.batches) - self.label_delay]  # by the stream's end
         self.is_offline = self.learner.scored_at_end_only
         self.has_anytime_accuracy = not (self.is_mixed or self.is_offline)
 
@@ -244,15 +249,15 @@ class TrainingLoop(Evaluator):
         position = progress.batches - self.starts[tasks_done]
         if position == 0:
             progress.task_train_seconds.append(0.0)
-        rows = self.tasks[tasks_done].batches[position]
         progress.batches += 1
         progress.finishing = 0
-        inputs = torch.cat(list(read_rows(self.dataset.train_inputs, rows, self.device)))
-        labels = self.dataset.train_labels[rows]
-        span = Span(self.device)
-        cpu_started = time.process_time()
-        is_finite = self.trainer.observe(inputs, labels, progress.batches)
-        self._record_step(is_finite, span, cpu_started)
+        if (number := progress.batches - self.label_delay) > 0:
+            rows = self.batches[number - 1]
+            inputs = torch.cat(list(read_rows(self.dataset.train_inputs, rows, self.device)))
+            span = Span(self.device)
+            cpu_started = time.process_time()
+            is_finite = self.trainer.observe(inputs, self.labels[rows], number)
+            self._record_step(is_finite, span, cpu_started)
         self._evaluate_if_due(tasks_done + 1, position + 1)
 
     def pooled_accuracy(self) -> float:
@@ -260,6 +265,11 @@ class TrainingLoop(Evaluator):
         seen = self.dataset.train_labels[torch.cat(self.batches[: self.progress.batches])].unique()
         sets = [torch.isin(self.dataset.test_labels, seen).nonzero().flatten()]
         return accuracy_of_each(self._hits(*self.test, sets), sets)[0]
+
+    def _hits(self, inputs: Inputs, labels: Tensor, sets: list[Tensor]) -> Tensor:
+        if 0 < self.progress.batches <= self.label_delay:  # the learner knows no class yet
+            return torch.zeros(sum(map(len, sets)), dtype=torch.bool)
+        return super()._hits(inputs, labels, sets)
 
     def _evaluate_if_due(self, task: int, batch: int) -> None:
         "After the `batch`-th batch of `task`. Both count from 1."
@@ -329,7 +339,7 @@ def linear_probe_accuracy(
         return features
 
     data = loop.dataset
-    train_rows = torch.cat(loop.batches).repeat(3)
+    train_rows = torch.cat(loop.learnt).repeat(3)
     test_sets = [task.test for task in loop.tasks]
     test_rows = torch.cat(test_sets)
     augmented = partial(views.augmented, generator=generator_for(seed, "probe"))

@@ -54,6 +54,7 @@ class Experiment(TrainingLoop):
             device,
             tested=tested,
             is_mixed="mixed_tasks" in config.options,
+            label_delay=config.extras.label_delay,
             schedule=config.eval,
             is_blurry=bool(config.extras.blurry),
         )

@@ -41,7 +41,7 @@ def summarise(
     probed = experiment.probed_accuracy() if probe else None
     setup = experiment.setup
     names = experiment.dataset.classes
-    labels = experiment.dataset.train_labels[torch.cat(experiment.batches)]
+    labels = experiment.labels[torch.cat(experiment.learnt)]
     anytime = experiment.has_anytime_accuracy
     return {
         "format": RESULT_FORMAT,

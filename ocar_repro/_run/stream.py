@@ -8,6 +8,7 @@ import math
 from dataclasses import replace
 
 from ocar_repro._benchmarks.datasets import Dataset
+from ocar_repro._benchmarks.harder import imbalanced, long_tail, with_label_noise
 from ocar_repro._benchmarks.streams import Task, make_stream, mix
 from ocar_repro._build.config import TASK_KNOWLEDGE, Config
 from ocar_repro._build.presets import BENCHMARKS, Benchmark
@@ -36,7 +37,8 @@ def _task_knowledge(config: Config, dataset: Dataset, stream: list[Task]) -> dic
     protocol = config.protocol
     samples = round(len(dataset.train_labels) / len(stream))  # the same for every seed
     trained = samples - round(protocol.validation * samples)
-    batches = max(1, math.ceil(trained / protocol.batch_size))
+    kept = float(long_tail(len(dataset.classes), config.extras.imbalance).mean())
+    batches = max(1, math.ceil(kept * trained / protocol.batch_size))
     if config.extras.blurry and not dataset.domains:  # each task has a little of many classes
         classes = len(dataset.classes)
     else:
@@ -65,6 +67,11 @@ def settle(config: Config, dataset: Dataset, stop: int | None) -> tuple[Config, 
         seed=config.seed,
         arrangement=extras,
     )
+    labels = dataset.train_labels
+    if extras.imbalance > 1:
+        stream = imbalanced(stream, labels, extras.imbalance, protocol.batch_size, config.seed)
+    if extras.label_noise:
+        stream = with_label_noise(stream, labels, extras.label_noise, config.seed)
     knowledge = _task_knowledge(config, dataset, stream)
     values = {
         name: value if name in config.given else knowledge.get(name, value)
@@ -72,6 +79,10 @@ def settle(config: Config, dataset: Dataset, stop: int | None) -> tuple[Config, 
     }
     config = replace(config, hyperparameters=values, classes_per_task=knowledge["classes_per_task"])
     stream = stream[:stop]
+    if extras.label_delay >= (batches := sum(len(task.batches) for task in stream)):
+        raise UsageError(
+            f"bad value label_delay={extras.label_delay}: the run has {batches} batches"
+        )
     if config.method.mixes_tasks:
         options = config.options | {"mixed_tasks": len(stream)}
         return replace(config, options=options), mix(stream, config.seed)
