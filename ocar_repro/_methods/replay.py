@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from .._errors import UsageError
 from .._gpu.host import on_host, upload
 from .base import Learner, Part, Predictor, as_part, restore, states_of
-from .buffer import Drawn, with_rows
+from .buffer import Drawn, Memory, with_rows
 from .growth import grow, resized
 from .losses import Step, replay_loss
 from .parts.targets import ClassLabels, RegressionTargets
@@ -58,6 +58,7 @@ class ReplayBase:
         capturable: bool = False,
         predictor: Predictor | None = None,
         tracks: Mapping[str, Part] | None = None,
+        buffer_policy: Callable[[Memory, Tensor, Tensor], Tensor] | None = None,
     ) -> None:
         self.setup = setup
         self.lr = lr
@@ -71,6 +72,7 @@ class ReplayBase:
         self._targets = RegressionTargets(setup) if is_regression else ClassLabels(setup)
         self._predictor = predictor
         self._tracks = dict(tracks or {})
+        self._buffer_policy = buffer_policy
         self._batches = 0  # observed before the current one
         self._random = setup.generator("augmentation")
         self._parameters = list(setup.model.parameters())
@@ -114,8 +116,9 @@ class ReplayBase:
         return next(iter(self._optimisers), None)
 
     def _parts(self) -> list[Part]:
-        given = self._targets, *self._tracks.values(), self.loss, self.preconditioner
-        return [as_part(part) for part in (*given, self._predictor) if part is not None]
+        given = [self._targets, *self._tracks.values(), self.loss, self.preconditioner]
+        given += [self._buffer_policy, self._predictor]
+        return [as_part(part) for part in given if part is not None]
 
     def _copies(self) -> list[Classifier]:
         return [network for part in self._parts() for network in part.networks()]
@@ -171,7 +174,11 @@ class ReplayStages(ReplayBase):
     def store_batch(self, images: Tensor, labels: Tensor) -> None:
         "Offer the batch to the buffer. Here `labels` are on the host."
         memory = self.setup.memory
-        offered = memory.offer(images, *self._targets.groups(labels))
+        groups, count = self._targets.groups(labels)
+        if self._buffer_policy is None:
+            offered = memory.offer(images, groups, count)
+        else:
+            offered = memory.place(images, groups, self._buffer_policy(memory, images, labels))
         for part in self._parts():
             part.stored(images, labels, *offered)
         if self._stored_logits is not None:
@@ -244,7 +251,7 @@ class ReplayCheckpoints(ReplayBase):
         "What a checkpoint holds under a key of its own."
         kept = {"model": self.setup.model, "memory": self.setup.memory, **self._tracks}
         kept |= {"loss": self.loss, "preconditioner": self.preconditioner}
-        kept |= {"_optimiser": self._optimiser()}
+        kept |= {"_optimiser": self._optimiser(), "_buffer_policy": self._buffer_policy}
         return {key: part for key, part in kept.items() if hasattr(part, "state_dict")}
 
     def _saved(self) -> tuple[str, ...]:
@@ -299,6 +306,9 @@ class Replay(ReplayStages, ReplayPredictions, ReplayCheckpoints, Learner):
         capturable: A promise that the stages follow the rules for CUDA graphs.
         predictor: Gives the scores in place of the trained network, as `Fitted` does.
         tracks: More callbacks, which follow the batches, by their keys in a checkpoint.
+        buffer_policy: Chooses what the buffer keeps, in place of reservoir sampling. It is called
+            with the `Memory`, the batch's inputs and their class indices, and returns a slot for
+            each sample, or -1 to leave it out. It is saved if it has a `state_dict`.
 
     A subclass lists in `saved` the attributes that a checkpoint must hold. In the stages, `labels`
     are class indices.

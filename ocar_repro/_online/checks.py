@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ocar_repro._build.buffer_check import with_buffer_check
 from ocar_repro._build.seeding import seeded
 from ocar_repro._errors import UsageError
 from ocar_repro._online.learner import OnlineLearner
@@ -29,25 +30,31 @@ def check_method(method: str | Callable[..., Any], **settings: Any) -> None:
     """Check a method, and raise an AssertionError that names the first rule which it breaks.
 
     Its head must grow with the classes. Saving and loading, predicting, and a batch that is
-    refused must each change nothing. `settings` are those of an `OnlineLearner`.
+    refused must each change nothing. Stored logits and parts must follow the replay buffer.
+    `settings` are those of an `OnlineLearner`.
     """
     generator = torch.Generator().manual_seed(0)
     y = torch.arange(96) // 24 * 7
     x = (torch.randint(128, (96, 3, 8, 8), generator=generator) + 6 * y.view(-1, 1, 1, 1)).byte()
     Pair = tuple[OnlineLearner, nn.Module]
 
-    def outcome(between: Callable[[OnlineLearner], Pair | None]) -> list[Tensor]:
+    def outcome(
+        between: Callable[[OnlineLearner], Pair | None], build: Any = method
+    ) -> list[Tensor]:
         options: dict[str, Any] = {"memory_size": 20, "augment": True} | settings
         model = _network()
-        learner = OnlineLearner(model, method, **options)
+        learner = OnlineLearner(model, build, **options)
         for index, batch in enumerate(zip(x.split(8), y.split(8), strict=True)):
             learner.observe(*batch)
             if index % 4 == 1 and (replacement := between(learner)):
                 learner, model = replacement
         if len(list(model.parameters())[-1]) != 4 or sorted(learner.classes) != [0, 7, 14, 21]:
             raise AssertionError("a growing head: it must end with a row for each class")
-        weights = model.parameters() if learner._trainer.learner.has_network else ()
-        return [*learner.predict_with_confidence(x), *weights]
+        predictions = learner.predict_with_confidence(x)
+        # A method that never trains the network need not save it.
+        is_trained = not torch.equal(next(model.parameters()).cpu(), next(_network().parameters()))
+        weights = model.parameters() if is_trained else ()
+        return [*predictions, *weights]
 
     def resume(learner: OnlineLearner) -> Pair:
         with tempfile.TemporaryDirectory() as folder:
@@ -71,7 +78,7 @@ def check_method(method: str | Callable[..., Any], **settings: Any) -> None:
         "a bad batch": refuse,
     }
     try:
-        expected = outcome(lambda _: None)
+        expected = outcome(lambda _: None, with_buffer_check(method))
     except (RuntimeError, IndexError) as error:
         raise AssertionError(f"a growing head, or the step itself, fails: {error}") from error
     for rule, between in rules.items():
