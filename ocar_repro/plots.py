@@ -2,7 +2,7 @@
 
 The functions take the table from `load_runs`, or some rows of it, and return matplotlib axes. Every
 run is a line of its own: nothing is averaged over runs or smoothed. A method has the same colour in
-every figure, chosen to suit colour-blind readers.
+every figure, chosen to suit colour-blind readers. Its runs with other settings get other dashes.
 """
 
 import zlib
@@ -20,7 +20,7 @@ from matplotlib.rcsetup import cycler
 from numpy.typing import ArrayLike
 
 from ocar_repro._errors import UsageError
-from ocar_repro._methods.methods import IN_THE_PAPER
+from ocar_repro._legends import display_name, line_styles, plain_label
 from ocar_repro._run.records import read_curve
 
 __all__ = [  # noqa: RUF022 (the reference lists them in this order)
@@ -57,6 +57,8 @@ _STYLE: dict[Any, Any] = {
     "font.sans-serif": ["DejaVu Sans"],
     "legend.frameon": False,
     "figure.constrained_layout.use": True,
+    "pdf.fonttype": 42,  # TrueType: many venues refuse the default, Type 3
+    "ps.fonttype": 42,
 }
 
 
@@ -71,9 +73,19 @@ def method_color(method: str) -> str:
     return _COLORS.get(method.lower(), spare[zlib.crc32(method.lower().encode()) % len(spare)])
 
 
-def _name(method: str) -> str:
-    "The paper's methods as it writes them, and any other as it is typed."
-    return method.upper() if method in IN_THE_PAPER else method
+def _legend_names(runs: pd.DataFrame) -> list[str]:
+    "For each run, its method and the settings in which the runs of that method differ."
+    settings = runs.filter(like="config.").drop(
+        columns=["config.seed", "config.eval"], errors="ignore"
+    )
+    settings = settings.rename(columns=lambda name: name.removeprefix("config."))
+    texts = settings.map(lambda value: str(value).removesuffix(".0")).where(settings.notna(), "")
+    names = []
+    for place, method in enumerate(runs["method"]):
+        varied = texts[(runs["method"] == method).to_numpy()].nunique() > 1
+        own = ", ".join(f"{key}={text}" for key, text in texts.iloc[place][varied].items() if text)
+        names.append(display_name(f"{method} ({own})" if own else method))
+    return names
 
 
 def _axes(ax: Axes | None, size: tuple[float, float]) -> Axes:
@@ -94,17 +106,27 @@ def _plot_curves(
         raise UsageError("none of these runs reached that task")
     ax = _axes(ax, (7.5, 3.2))
     handles: dict[str, Line2D] = {}
-    for method, line in zip(runs["method"], lines, strict=True):
+    names = _legend_names(runs)
+    colors = dict(zip(names, map(method_color, runs["method"]), strict=True))
+    styles = dict(zip(colors, line_styles(colors.values()), strict=True))
+    for name, line in zip(names, lines, strict=True):
         width = 1.5 if len(line) < 500 else 0.7
-        (handles[_name(method)],) = ax.plot(line, color=method_color(method), linewidth=width)
+        dashes = styles[name]["linestyle"]
+        (handles[name],) = ax.plot(line, color=colors[name], linewidth=width, linestyle=dashes)
     task_ends = max(curves, key=len).groupby("train_task")["batch"].max()
     for boundary in task_ends.iloc[:-1]:
         ax.axvline(boundary, color="0.85", linewidth=0.8, zorder=0)
     ax.set(
         xlabel="Batch (grey lines: a new task starts)", ylabel=label, ylim=(0, 102), xlim=(0, None)
     )
+    columns = min(4, max(1, 70 // (6 + max(map(len, names)))))
     legend = ax.legend(
-        handles.values(), handles, loc="lower right", bbox_to_anchor=(1, 1), ncols=4, frameon=False
+        handles.values(),
+        map(plain_label, handles),
+        loc="lower right",
+        bbox_to_anchor=(1, 1),
+        ncols=columns,
+        frameon=False,
     )
     plt.setp(legend.get_lines(), linewidth=2)
     return ax
@@ -143,7 +165,9 @@ def plot_accuracy_matrix(run: "Mapping[str, Any] | pd.Series[Any]", ax: Axes | N
         yticklabels=tick_step,
         ax=ax,
     )
-    ax.set(xlabel="Task evaluated", ylabel="After task", title=_name(run["method"]))
+    ax.set(
+        xlabel="Task evaluated", ylabel="After task", title=plain_label(display_name(run["method"]))
+    )
     ax.tick_params(rotation=0)
     return ax
 

@@ -30,6 +30,7 @@ ABOVE_THE_CUT = [
     ["_commands"],
     ["_sweep", "_report"],
     ["plots"],
+    ["_legends"],
     ["_run", "_online"],
     ["_build"],
     ["_data", "_signals"],

@@ -116,7 +116,12 @@ class ReplayBase:
         return next(iter(self._optimisers), None)
 
     def _parts(self) -> list[Part]:
-        given = [self._targets, *self._tracks.values(), self.loss, self.preconditioner]
+        given: list[object] = [
+            self._targets,
+            *self._tracks.values(),
+            self.loss,
+            self.preconditioner,
+        ]
         given += [self._buffer_policy, self._predictor]
         return [as_part(part) for part in given if part is not None]
 

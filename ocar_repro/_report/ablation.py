@@ -16,7 +16,7 @@ from matplotlib.figure import Figure
 
 from ocar_repro._build.config import TASK_KNOWLEDGE
 from ocar_repro._build.extras import with_usual_values
-from ocar_repro._report.figures import legend_labels, marker, plain_label
+from ocar_repro._legends import legend_labels, line_styles, plain_label
 from ocar_repro._report.summary import Record, Row, Table, describe, grouped
 from ocar_repro.plots import method_color
 
@@ -135,17 +135,16 @@ def _describe_seeds(rows: list[Row]) -> str:
 
 
 def _draw_lines(lines: list[Line], column: str, axis: _SettingAxis, ax: Axes) -> None:
-    methods = [line[0][1].method for line in lines]
-    methods_repeat = len(set(methods)) < len(methods)
-    for index, line in enumerate(lines):
+    styles = line_styles(method_color(line[0][1].method) for line in lines)
+    for line, style in zip(lines, styles, strict=True):
         points = sorted(line, key=lambda point: axis.position(point[0]))
         scores = [row.by_seed(column) for _, row in points]
         ax.errorbar(
             [axis.position(value) for value, _ in points],
             [by_seed.mean() for by_seed in scores],
             np.nan_to_num([by_seed.std() for by_seed in scores]),
-            fmt=marker(index) + ("-" if axis.is_numeric else ""),
-            color=f"C{index}" if methods_repeat else method_color(methods[index]),
+            fmt=style["marker"] + (style["linestyle"] if axis.is_numeric else ""),
+            color=style["color"],
             capsize=2,
         )
 

@@ -1,40 +1,27 @@
-"""The figures of one table: its metrics, its accuracy after each task, and its costs.
+"""The figures of one table: its metrics, accuracy after each task, stability gap and costs.
 
 A figure with hundreds of rows cannot be read, so a long table is drawn by its rows of highest Acc,
 and the title says so. Sizes are in inches, and grow with the number and length of the labels.
 """
 
-import textwrap
-from collections import Counter
-from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
+from ocar_repro._errors import UsageError
+from ocar_repro._legends import display_name, legend_labels, line_styles, plain_label
 from ocar_repro._report.summary import COSTS, Row, Table
+from ocar_repro._run.records import read_curve
 from ocar_repro.plots import method_color
 
 _MOST_ROWS = 40
 _MOST_CURVES = 20
 _CHARACTER_WIDTH = 0.085
-_MARKERS = "osD^v<>"
-
-
-def marker(index: int) -> str:
-    "The marker of the line with this index. Markers repeat after the seventh."
-    return _MARKERS[index % len(_MARKERS)]
-
-
-def plain_label(name: str, width: int = 45) -> str:
-    "A label for matplotlib: `name` on at most three lines, and never read as mathematics."
-    return textwrap.fill(name, width, max_lines=3, placeholder=" …").replace("$", r"\$")
-
-
-def legend_labels(names: Iterable[str]) -> list[str]:
-    "Labels for a legend. Each starts with a space: a leading underscore would hide it."
-    return [f" {plain_label(name)}" for name in names]
 
 
 def _width(labels: list[str]) -> float:
@@ -54,11 +41,15 @@ def _best_rows(table: Table, most: int) -> Table:
     return replace(table, title=title, rows=rows)
 
 
+def _styles(table: Table) -> list[dict[str, Any]]:
+    return line_styles(method_color(row.method) for row in table.rows)
+
+
 def draw_metrics(table: Table, figure: Figure) -> None:
     "A panel for each metric: our mean ± sd, and the published one where it compares."
     table = _best_rows(table, _MOST_ROWS)
     columns = table.filled_columns()
-    labels = [plain_label(row.label) for row in table.rows]
+    labels = [plain_label(display_name(row.label)) for row in table.rows]
     margin = max(1.5, _width(labels))
     row_height = 0.27 + 0.14 * max(label.count("\n") for label in labels)
     figure.set_size_inches(max(5, margin + 1.5 * len(columns)), 1.3 + row_height * len(labels))
@@ -95,38 +86,64 @@ def draw_tasks(table: Table, figure: Figure) -> None:
     table = _best_rows(table, _MOST_CURVES)
     labels = legend_labels(row.label for row in table.rows)
     figure.set_size_inches(max(7.5, 6 + _width(labels)), _height_with_legend(labels))
-    methods_repeat = len({row.method for row in table.rows}) < len(table.rows)
     alpha = min(0.15, 0.5 / len(table.rows))
     ax = figure.subplots()
     lines = []
-    for index, row in enumerate(table.rows):
+    for row, style in zip(table.rows, _styles(table), strict=True):
         accuracy = _average_accuracy(row)
         tasks = np.arange(accuracy.shape[1]) + 1
         mean = accuracy.mean()
         sd = accuracy.std()
-        color = f"C{index % 10}" if methods_repeat else method_color(row.method)
-        lines += ax.plot(tasks, mean, marker=marker(index), markersize=4, color=color)
-        ax.fill_between(tasks, mean - sd, mean + sd, color=color, alpha=alpha, linewidth=0)
+        lines += ax.plot(tasks, mean, markersize=4, **style)
+        ax.fill_between(tasks, mean - sd, mean + sd, color=style["color"], alpha=alpha, linewidth=0)
     title = plain_label(table.title, 60)
     ax.set(xlabel="After task", ylabel="Test accuracy so far (%)", title=title)
     ax.locator_params(axis="x", integer=True)
     figure.legend(lines, labels, loc="outside right upper")
 
 
+def first_task_curves(row: Row) -> pd.DataFrame:
+    """The validation accuracy of task 1 by batch, with a column for each seed that counts for AAA.
+
+    A seed that was scored less often than another is interpolated.
+    """
+    curves = {}
+    for seed, record in row.records_by_seed("AAA").items():
+        with suppress(OSError, UsageError):  # a record may have been copied without its curve
+            curve = read_curve(Path(record["path"]), record["tasks"])
+            curves[seed] = curve[curve["eval_task"] == 1].set_index("batch")["accuracy"]
+    return pd.DataFrame(curves).sort_index().interpolate("index", limit_area="inside")
+
+
+def draw_gap(table: Table, figure: Figure) -> None:
+    "The stability gap: the validation accuracy of the first task, as the mean over seeds."
+    table = _best_rows(table, _MOST_CURVES)
+    ax = figure.subplots()
+    names = []
+    for row, style in zip(table.rows, _styles(table), strict=True):
+        if seeds := len((curves := first_task_curves(row)).columns):
+            style.update(marker="", linewidth=1)
+            ax.plot(curves.mean(axis=1, skipna=False), **style)
+            (name,) = legend_labels([row.label])
+            names.append(f"{name}, {seeds} seed{'s' * (seeds > 1)}")
+    title = plain_label(table.title, 60)
+    ax.set(xlabel="Batch", ylabel="Accuracy on task 1 (%)", ylim=(0, 102), title=title)
+    if names:
+        figure.set_size_inches(6.5 + _width(names), _height_with_legend(names))
+        figure.legend(ax.lines, names, loc="outside right upper")
+
+
 def draw_costs(table: Table, figure: Figure) -> None:
-    "Acc against the training time, and against the learner's memory footprint."
+    "Acc against the training time, the processor time and the memory footprint."
     table = _best_rows(table, _MOST_CURVES)
     labels = legend_labels(row.label for row in table.rows)
-    figure.set_size_inches(7 + _width(labels), _height_with_legend(labels))
     costs = table.filled_columns(COSTS) or list(COSTS)
+    figure.set_size_inches(2 + 2.5 * len(costs) + _width(labels), _height_with_legend(labels))
     axes = figure.subplots(1, len(costs), sharey=True, squeeze=False)[0]
     for ax, cost in zip(axes, costs, strict=True):
-        uses: Counter[str] = Counter()  # the marker tells rows of one colour apart
-        for row in table.rows:
-            color = method_color(row.method)
+        for row, style in zip(table.rows, _styles(table), strict=True):
             acc = row.by_seed("Acc").mean()
-            ax.plot(row.by_seed(cost).mean(), acc, marker(uses[color]), color=color)
-            uses[color] += 1
+            ax.plot(row.by_seed(cost).mean(), acc, style["marker"], color=style["color"])
         ax.set(xlabel=cost)
         ax.update_datalim([(0, table.rows[0].by_seed("Acc").mean())])
         ax.margins(0.1)

@@ -12,8 +12,8 @@ import numpy as np
 import pandas as pd
 
 from ocar_repro._files import as_cell
-from ocar_repro._report.summary import MEASURES, Table, differing_settings
-from ocar_repro._report.tables import INDENT, Section
+from ocar_repro._report.summary import MEASURES, Table, differing_settings, interval
+from ocar_repro._report.tables import INDENT, Best, Section
 
 
 def as_text(section: Section) -> str:
@@ -25,8 +25,9 @@ def as_text(section: Section) -> str:
 
 
 def _escape_markdown(text: str) -> str:
+    bold = "**" if isinstance(text, Best) else ""
     text = re.sub(r"([\\`*_\[\]<>|&$~^@#])", r"\\\1", text.replace("\n", " "))
-    return re.sub(f"^{INDENT}", "&nbsp;&nbsp;", text)
+    return bold + re.sub(f"^{INDENT}", "&nbsp;&nbsp;", text) + bold
 
 
 def as_markdown(section: Section) -> str:
@@ -47,6 +48,7 @@ def _csv_lines(table: Table, baseline: str) -> Iterator[dict[str, Any]]:
             if scores.empty:
                 continue
             paired = row.differences(base, column)
+            low, high = interval(paired)
             published_mean, published_sd = table.paper(row.method).get(column, (np.nan, np.nan))
             yield {
                 "table": as_cell(table.title),
@@ -63,6 +65,8 @@ def _csv_lines(table: Table, baseline: str) -> Iterator[dict[str, Any]]:
                 "paired": paired.mean(),
                 "paired_sd": paired.std(),
                 "unequal_terms": own_settings,
+                "paired_low": low,
+                "paired_high": high,
             }
 
 

@@ -8,10 +8,12 @@ import re
 import unicodedata
 from collections.abc import Sequence
 
+import numpy as np
 import pandas as pd
 from pandas.io.formats.style import Styler
 
-from ocar_repro._report.tables import INDENT, Section
+from ocar_repro._legends import display_name
+from ocar_repro._report.tables import INDENT, Best, Section
 
 _LINES_ON_A_PAGE = 36
 _WAITING_FLOATS = 12  # LaTeX gives up when too many tables wait for a place
@@ -59,7 +61,10 @@ def _float(heading: str, header: list[str], body: list[list[str]]) -> str:
     # Styler escapes no caption, so the heading passes through it as a table's only cell.
     caption = _escaped([heading], []).to_string().rstrip("\n")
     alignment = "l" + "r" * (len(header) - 1)
-    tabular = _escaped(header, body).to_latex(column_format=alignment, hrules=True).rstrip()
+    bold = [["textbf:--rwrap" if isinstance(cell, Best) else "" for cell in line] for line in body]
+    styler = _escaped(header, [[display_name(name), *cells] for name, *cells in body])
+    styler.apply(lambda _: np.array(bold), axis=None)
+    tabular = styler.to_latex(column_format=alignment, hrules=True).rstrip()
     start = [r"\begin{table}", r"\centering", rf"\caption{{{caption}}}"]
     return "\n".join([*start, _SHRINK_TO_FIT, tabular + "}", r"\end{table}"])
 

@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from ocar_repro._build.settings import choose
 from ocar_repro._files import replacing
 from ocar_repro._report.ablation import ablations, draw_ablation
-from ocar_repro._report.figures import draw_costs, draw_metrics, draw_tasks
+from ocar_repro._report.figures import draw_costs, draw_gap, draw_metrics, draw_tasks
 from ocar_repro._report.formats import as_csv, as_markdown, as_text
 from ocar_repro._report.latex import latex_report
 from ocar_repro._report.summary import Table, summarise
@@ -20,7 +20,7 @@ from ocar_repro._report.tables import Section, forgetting, not_run, ranking, sec
 from ocar_repro.plots import use_style
 
 _MOST_FIGURES = 20  # of each kind
-_FIGURE_FILE = re.compile(r"(table\d+-(metrics|tasks|costs)|ablation\d+-\w+)\.(png|pdf)")
+_FIGURE_FILE = re.compile(r"(table\d+-(metrics|tasks|gap|costs)|ablation\d+-\w+)\.(png|pdf)")
 _LEGEND = "Percent: the mean over tasks, then mean ± sd over seeds. (n=…) marks fewer seeds."
 
 
@@ -47,6 +47,8 @@ def _drawings(tables: Sequence[Table]) -> dict[str, Callable[[Figure], None]]:
     for number, table in longest_first[:_MOST_FIGURES]:
         drawings[f"table{number}-metrics"] = partial(draw_metrics, table)
         drawings[f"table{number}-tasks"] = partial(draw_tasks, table)
+        if table.filled_columns(["AAA"]):
+            drawings[f"table{number}-gap"] = partial(draw_gap, table)
         drawings[f"table{number}-costs"] = partial(draw_costs, table)
     for number, ablation in enumerate(islice(ablations(tables), _MOST_FIGURES), 1):
         setting = re.sub(r"\W", "_", ablation.setting)[:60]

@@ -23,6 +23,7 @@ from typing import Any
 
 import pandas as pd
 from pydantic import BaseModel, ValidationError
+from scipy import stats
 
 from ocar_repro._benchmarks.arrangement import Arrangement
 from ocar_repro._benchmarks.metrics import SCHEDULES
@@ -50,7 +51,11 @@ TRANSFER = {
     "Forgetting": ("forgetting", SCHEDULES),
     "Backward transfer": ("backward_transfer", SCHEDULES),
 }
-COSTS = {"Training (s)": ("train_seconds", SCHEDULES), "Kept (MB)": ("kept_mb", SCHEDULES)}
+COSTS = {
+    "Training (s)": ("train_seconds", SCHEDULES),
+    "Processor (s)": ("train_cpu_seconds", SCHEDULES),
+    "Kept (MB)": ("kept_mb", SCHEDULES),
+}
 MEASURES = COLUMNS | TRANSFER | COSTS
 PUBLISHED_FIELDS = {"Acc": "acc", "AAA": "aaa", "WC-Acc": "wc_acc", "Probed Acc": "probed_acc"}
 MOST_RUNS = 100_000
@@ -109,10 +114,22 @@ class Row:
         return {column: self._collect(column) for column in MEASURES}
 
     def _collect(self, column: str) -> "pd.Series[float]":
+        field, _ = MEASURES[column]
+        records = self.records_by_seed(column)
+        return pd.Series({seed: record[field] for seed, record in records.items()}, dtype=float)
+
+    def records_by_seed(self, column: str) -> dict[int, Record]:
+        "The record that speaks for each seed in `column`."
         field, schedules = MEASURES[column]
         counted = [r for r in self.records if r["eval"] in schedules and r.get(field) is not None]
         counted.sort(key=lambda r: -SCHEDULES.index(r["eval"]))  # the densest comes last, and wins
-        return pd.Series({r["seed"]: r[field] for r in counted}, dtype=float)
+        return {r["seed"]: r for r in counted}
+
+
+def interval(differences: "pd.Series[float]") -> tuple[float, float]:
+    "Student's 95% interval for the mean of the `differences`. Under two of them, it is NaN."
+    half = stats.t.ppf(0.975, len(differences) - 1) * differences.sem()
+    return differences.mean() - half, differences.mean() + half
 
 
 def recorded(benchmark: str) -> list[Row]:
@@ -323,6 +340,7 @@ class _Usable(BaseModel, strict=True, allow_inf_nan=False):
     wc_acc: float | None
     probed_acc: float | None
     train_seconds: float | None = None
+    train_cpu_seconds: float | None = None
     kept_mb: float | None = None
     test_accuracy: list[list[float]]
     network_code: str | None = None

@@ -13,10 +13,15 @@ from ocar_repro._report.summary import (
     Row,
     Table,
     differing_settings,
+    interval,
     recorded,
 )
 
 INDENT = "  "  # starts the name of a line that belongs to the method above it
+
+
+class Best(str):
+    "A cell with the best mean of its column, which Markdown and LaTeX set in bold."
 
 
 class Section(NamedTuple):
@@ -45,6 +50,16 @@ def _our_cells(row: Row, columns: Iterable[str], seeds: int) -> list[str]:
     return [format_cell(row.by_seed(column), seeds) for column in columns]
 
 
+def _highest_means(table: Table) -> dict[str, float]:
+    "For each score in which two rows or more compete."
+    means = {c: pd.Series([row.by_seed(c).mean() for row in table.rows]) for c in COLUMNS}
+    return {column: values.max() for column, values in means.items() if values.count() > 1}
+
+
+def _interval_cell(differences: "pd.Series[float]") -> str:
+    return "{:+.1f} to {:+.1f}".format(*interval(differences)) if len(differences) > 1 else ""
+
+
 def _published_cells(table: Table, method: str, columns: Iterable[str]) -> list[str]:
     cells = {column: f"{mean:.1f} ± {sd:.1f}" for column, (mean, sd) in table.paper(method).items()}
     return [cells.get(column, "") for column in columns]
@@ -62,13 +77,18 @@ def _gaps_to_published(table: Table, row: Row, columns: Iterable[str]) -> list[s
 def _means(table: Table, detailed: bool) -> Section:
     columns = table.filled_columns(COLUMNS | COSTS if detailed else COLUMNS)
     settings = differing_settings(table.benchmark, table.rows) if detailed else {}
+    highest = _highest_means(table) if detailed else {}
     no_settings = [""] * len(settings)
     last_row = {row.method: row for row in table.rows}
     lines = [["Method", "Seeds", *columns, *settings]]
     for index, row in enumerate(table.rows):
         seeds = len(row.by_seed("Acc"))
         own_settings = [values[index] for values in settings.values()]
-        lines.append([row.label, str(seeds), *_our_cells(row, columns, seeds), *own_settings])
+        cells = [
+            Best(cell) if row.by_seed(column).mean() == highest.get(column) else cell
+            for column, cell in zip(columns, _our_cells(row, columns, seeds), strict=True)
+        ]
+        lines.append([row.label, str(seeds), *cells, *own_settings])
         if not table.paper(row.method):
             continue
         if row is last_row[row.method]:  # the published line stands once for a method
@@ -80,7 +100,7 @@ def _means(table: Table, detailed: bool) -> Section:
     return Section(table.title, lines)
 
 
-def _paired_differences(table: Table, baseline: str) -> list[Section]:
+def _paired_differences(table: Table, baseline: str, detailed: bool) -> list[Section]:
     base = table.baseline(baseline)
     columns = table.filled_columns()
     lines = []
@@ -89,6 +109,9 @@ def _paired_differences(table: Table, baseline: str) -> list[Section]:
         if seeds and row is not base:
             cells = [format_cell(row.differences(base, column), seeds, "+") for column in columns]
             lines.append([row.label, str(seeds), *cells])
+            if detailed and seeds > 1:
+                cells = [_interval_cell(row.differences(base, column)) for column in columns]
+                lines.append([f"{INDENT}95% interval", "", *cells])
     if not lines:
         return []
     heading = f"Paired differences from {base.label}, on shared seeds"
@@ -98,9 +121,10 @@ def _paired_differences(table: Table, baseline: str) -> list[Section]:
 def sections(table: Table, baseline: str = "er", detailed: bool = False) -> list[Section]:
     """The means over seeds, and the paired differences from `baseline` if there are any.
 
-    `detailed` adds each row's costs, and the settings of the protocol in which the rows differ.
+    `detailed` adds each row's costs, the settings of the protocol in which the rows differ, a mark
+    on the best scores, and intervals on the differences.
     """
-    return [_means(table, detailed), *_paired_differences(table, baseline)]
+    return [_means(table, detailed), *_paired_differences(table, baseline, detailed)]
 
 
 def forgetting(table: Table) -> list[Section]:

@@ -65,7 +65,7 @@ def test_names_stay_text_in_every_format(records, tmp_path):
     assert cells[0].text == name
     assert next(csv.DictReader(text["csv"].splitlines()))["method"] == f"'{name}"
     assert r"=\_my\_ 5\% a\&b\textbar{}c \$x\textasciicircum \$" in text["tex"]
-    assert len(list(tmp_path.glob("report/table1-*.p??"))) == 6
+    assert len(list(tmp_path.glob("report/table1-*.p??"))) == 8
 
 
 @pytest.mark.skipif(not all(map(shutil.which, ["pdflatex", "pdftotext"])), reason="needs LaTeX")

@@ -42,3 +42,12 @@ def test_every_public_function_is_listed():
         if getattr(value, "__module__", None) == plots.__name__ and not name.startswith("_")
     }
     assert set(plots.__all__) == defined
+
+
+def test_seeds_share_an_entry_of_the_legend_and_other_settings_do_not(runs):
+    three = runs.iloc[[0, 0, 0, 1]].assign(**{"config.seed": [0, 1, 0, 0]})
+    ax = plots.plot_stability_gap(three.assign(**{"config.memory_size": [100, 100, 0, 7]}))
+    names = [text.get_text() for text in ax.get_legend().get_texts()]
+    assert names == ["ER-ACE (memory_size=100)", "ER-ACE (memory_size=0)", "OCAR-ACE"]
+    assert [line.get_linestyle() for line in ax.lines[:4]] == ["-", "-", "--", "-"]
+    assert {line.get_color() for line in ax.lines[:3]} == {plots.method_color("er-ace")}

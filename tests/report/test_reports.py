@@ -8,6 +8,7 @@ import subprocess
 
 import pytest
 from matplotlib.figure import Figure
+from scipy import stats
 
 from ocar_repro._build.config import configure
 from ocar_repro._report import figures, report, summary
@@ -15,6 +16,7 @@ from ocar_repro._report.ablation import ablations, draw_ablation
 from ocar_repro._report.formats import as_csv
 from ocar_repro._report.tables import ranking, sections
 from ocar_repro.cli import main
+from ocar_repro.plots import method_color
 
 
 @pytest.fixture
@@ -94,10 +96,12 @@ def test_a_long_table_is_whole_and_its_best_rows_are_drawn(record, tmp_path):
     assert paired == {f"er (lr={index + 1})": index for index in range(50)}
     figures.draw_metrics(table, figure := Figure())
     drawn = [label.get_text() for label in figure.axes[0].get_yticklabels()]
-    assert drawn == [f"er (lr={lr})" for lr in range(50, 10, -1)]
+    assert drawn == [f"ER (lr={lr})" for lr in range(50, 10, -1)]
     assert "40 of 50 rows" in figure.get_suptitle()
     figures.draw_tasks(table, figure := Figure())
-    assert len({(line.get_color(), line.get_marker()) for line in figure.axes[0].lines}) == 20
+    lines = figure.axes[0].lines
+    assert {line.get_color() for line in lines} == {method_color("er")}
+    assert len({(line.get_linestyle(), line.get_marker()) for line in lines}) == 20
 
 
 def test_the_longest_tables_are_drawn_and_no_earlier_figure_stays(record, tmp_path, monkeypatch):
@@ -107,7 +111,7 @@ def test_the_longest_tables_are_drawn_and_no_earlier_figure_stays(record, tmp_pa
     (out / "table7-tasks.png").touch(), (out / "table of mine.png").touch()
     assert "1 longest of the 2 tables" in report.write_report(tmp_path, out)
     drawn = sorted(path.stem for path in out.glob("*.png"))
-    of_the_table = ["table2-costs", "table2-metrics", "table2-tasks"]
+    of_the_table = ["table2-costs", "table2-gap", "table2-metrics", "table2-tasks"]
     assert drawn == ["ablation1-lr", "table of mine", *of_the_table]
 
 
@@ -137,9 +141,9 @@ def test_too_many_runs_are_refused(record, tmp_path, monkeypatch):
 
 
 def test_a_report_shows_differing_settings_and_what_each_row_cost(record, tmp_path):
-    record(train_seconds=100.0, kept_mb=10.0)
+    record(train_seconds=100.0, train_cpu_seconds=90.0, kept_mb=10.0)
     own = {"method": "mine.py:greedy", "method_code": "0", "passes": 9}
-    record(own, method=own["method"], train_seconds=300.0, kept_mb=70.0)
+    record(own, method=own["method"], train_seconds=300.0, train_cpu_seconds=290.0, kept_mb=70.0)
     record({"method": "scr", "replay_size": 118}, method="scr")
     report.write_report(tmp_path / "runs", out := tmp_path / "out")
     lines = (out / "report.md").read_text(encoding="utf-8").split("\n\n")
@@ -148,14 +152,20 @@ def test_a_report_shows_differing_settings_and_what_each_row_cost(record, tmp_pa
         for table in lines
         if table.startswith("| Method") and "passes |" in table.splitlines()[0]
     )
-    assert means[0][-4:] == ["Training (s)", "Kept (MB)", r"replay\_size", "passes"]
-    rows = {row[0]: row[-4:] for row in means}
-    assert rows["er"] == ["100.0", "10.0", "10", "3"]
-    assert rows["mine.py:greedy (passes=9)"] == ["300.0", "70.0", "10", "9"]
+    assert means[0][-5:] == [
+        "Training (s)",
+        "Processor (s)",
+        "Kept (MB)",
+        r"replay\_size",
+        "passes",
+    ]
+    rows = {row[0]: row[-5:] for row in means}
+    assert rows["er"] == ["100.0", "90.0", "10.0", "10", "3"]
+    assert rows["mine.py:greedy (passes=9)"] == ["300.0", "290.0", "70.0", "10", "9"]
     assert [row[-2:] for row in ranked if row[:2] == ["scr", "published"]] == [["118", "3"]]
     assert "passes=9" in (out / "report.csv").read_text(encoding="utf-8")
     figures.draw_costs(summary.summarise(tmp_path / "runs")[0], figure := Figure())
-    assert figure.axes[1].lines[-1].get_xdata()[0] == 70 and (out / "table1-costs.png").exists()
+    assert figure.axes[2].lines[-1].get_xdata()[0] == 70 and (out / "table1-costs.png").exists()
 
 
 def test_every_method_can_be_told_apart_and_no_panel_of_costs_is_empty(request):
@@ -208,3 +218,33 @@ def test_an_ablation_of_the_buffer_size_is_one_line_across_tables(record, tmp_pa
     ax = figure.axes[0]
     assert ax.lines[0].get_xydata().tolist() == [[4, 10], [20, 20], [100, 30]]
     assert ax.get_xscale() == "log"
+
+
+def test_a_report_is_fit_for_a_paper(record, tmp_path):
+    ours, theirs = [35, 36, 41], [30, 33, 34]
+    for seed in range(3):
+        record(seed=seed, acc=theirs[seed], aaa=50)
+        record({"method": "derpp"}, method="derpp", seed=seed, acc=ours[seed], aaa=40)
+    report.write_report(tmp_path / "runs", out := tmp_path / "out")
+    markdown, latex = ((out / f"report.{kind}").read_text("utf-8") for kind in ("md", "tex"))
+    assert "| er | 3 | 32.3 ± 2.1 | **50.0 ± 0.0** |" in markdown
+    assert r"DER++ (lr=0.059873) & 3 & \textbf{37.3 $\pm$ 3.2} & 40.0 $\pm$ 0.0 &" in latex
+    low, high = stats.ttest_rel(ours, theirs).confidence_interval()
+    assert f"95% interval |  | {low:+.1f} to {high:+.1f} |" in markdown
+    lines = csv.DictReader((out / "report.csv").read_text("utf-8-sig").splitlines())
+    (acc,) = (line for line in lines if "derpp" in line["method"] and line["metric"] == "Acc")
+    assert (float(acc["paired_low"]), float(acc["paired_high"])) == pytest.approx((low, high))
+    pdfs = [path.read_bytes() for path in out.glob("*.pdf")]
+    assert pdfs and not any(b"/Type3" in pdf for pdf in pdfs)
+
+
+def test_the_stability_gap_is_the_mean_over_seeds_whatever_their_schedules(record, tmp_path):
+    for seed, (schedule, scores) in enumerate(
+        [("every", {1: 80, 2: 20, 3: 60}), ("sparse", {1: 60, 3: 20}), ("tasks", {3: 0})]
+    ):
+        rows = [f"{batch},1,1,{accuracy}\n" for batch, accuracy in scores.items()]
+        curve = record(seed=seed, eval=schedule, tasks=1).with_name("curve.csv")
+        curve.write_text("".join(["batch,train_task,eval_task,accuracy\n", *rows]))
+    figures.draw_gap(summary.summarise(tmp_path)[0], figure := Figure())
+    assert figure.axes[0].lines[0].get_xydata().tolist() == [[1, 70], [2, 30], [3, 40]]
+    assert figure.legends[0].get_texts()[0].get_text() == " ER, 2 seeds"
