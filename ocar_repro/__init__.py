@@ -28,8 +28,11 @@ if TYPE_CHECKING:
     from ._nn.networks import Classifier as Classifier
     from ._online.checks import check_method as check_method
     from ._online.learner import OnlineLearner as OnlineLearner
+    from ._report.report import report as report
     from ._run.records import load_runs as load_runs
     from ._run.runner import run as run
+    from ._sweep.api import sweep as sweep
+    from ._sweep.api import tune as tune
     from .optim import OCAROptimizer as OCAROptimizer
 
 # Loaded on first use, so that importing KFAC does not bring in the experiments.
@@ -58,7 +61,10 @@ _HOMES = {
     "method": "._methods.setup",
     "on_host": "._gpu.host",
     "replay_loss": "._methods.losses",
+    "report": "._report.report",
     "run": "._run.runner",
+    "sweep": "._sweep.api",
+    "tune": "._sweep.api",
 }
 __all__ = sorted(_HOMES)
 

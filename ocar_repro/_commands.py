@@ -370,8 +370,7 @@ def tune(
     from ocar_repro._run.request import load_data
     from ocar_repro._sweep import tuning
 
-    schedule = "sparse" if metric == "aaa" else "tasks"
-    config = configure(benchmark, method, seed, schedule, set, network)
+    config = configure(benchmark, method, seed, tuning.SCHEDULE_FOR[metric], set, network)
     space = tuning.search_space(config, search)
     if left_out := tuning.not_searched(config, space):
         print(
@@ -403,8 +402,7 @@ def tune(
 
 def report(folder: Path, out: Path | None, baseline: str | None) -> None:
     "`ocar report`: write the tables and figures of the runs in `folder`, and print the tables."
-    from ocar_repro._report.report import write_report
+    from ocar_repro._report.report import report
 
-    out = (out or folder / "report").expanduser()
-    print(write_report(folder.expanduser(), out, baseline))
+    out = report(folder, out=out, baseline=baseline)
     print(f"Markdown, LaTeX, CSV and figures: {out}")

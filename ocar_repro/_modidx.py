@@ -1799,6 +1799,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '', 'doc_host': '', 'git_url
             'ocar_repro._run.stream': {},
             'ocar_repro._run.tensorboard': {},
             'ocar_repro._run.training': {},
+            'ocar_repro._sweep.api': {},
             'ocar_repro._sweep.grid': {},
             'ocar_repro._sweep.local': {},
             'ocar_repro._sweep.slurm': {},

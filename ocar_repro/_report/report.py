@@ -1,5 +1,6 @@
 """The files of a report: its tables as Markdown, LaTeX and CSV, and its figures as PNG and PDF."""
 
+import os
 import re
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -95,3 +96,23 @@ def write_report(folder: Path, out: Path, baseline: str | None = None) -> str:
             file.write(text.encode())
     _write_figures(tables, out)
     return "\n\n".join([*map(as_text, shown), "\n".join(notes)])
+
+
+def report(
+    folder: str | os.PathLike[str],
+    *,
+    out: str | os.PathLike[str] | None = None,
+    baseline: str | None = None,
+) -> Path:
+    """Print the tables of the runs in or below `folder`, and write them with their figures.
+
+    Returns the folder that holds `report.md`, `report.tex`, `report.csv` and the figures.
+
+    Args:
+        out: That folder. By default `report`, within `folder`.
+        baseline: The method or row from which paired differences are taken. By default "er".
+    """
+    runs = Path(folder).expanduser()
+    place = Path(out).expanduser() if out else runs / "report"
+    print(write_report(runs, place, baseline))
+    return place

@@ -37,6 +37,13 @@ def is_path(data: object) -> bool:
     return data is None or isinstance(data, str | os.PathLike)
 
 
+def benchmark_for(data: object) -> str:
+    "The benchmark for `data`, where none is named."
+    if not is_path(data):
+        return "tensors"
+    return "csv" if str(data).lower().endswith((".csv", ".tsv")) else "cifar100"
+
+
 def load_data(config: Config, data: Any, test_data: Any = None) -> Dataset:
     "The data set of `config`'s benchmark, from a path or from data in memory."
     load = benchmark_of(config).load

@@ -14,14 +14,8 @@ from ocar_repro._errors import UsageError
 from ocar_repro._limits import Tasks, Workers
 from ocar_repro._run import machine
 from ocar_repro._run.execution import run_alone
-from ocar_repro._run.request import Request, is_path
+from ocar_repro._run.request import Request, benchmark_for
 from ocar_repro._run.tensorboard import require_tensorboard
-
-
-def _benchmark_for(data: object) -> str:
-    if not is_path(data):
-        return "tensors"
-    return "csv" if str(data).lower().endswith((".csv", ".tsv")) else "cifar100"
 
 
 def run(
@@ -79,7 +73,7 @@ def run(
     The same call again resumes the run, or returns its stored result.
     """
     network_name = network if isinstance(network, str) else None
-    config = configure(benchmark or _benchmark_for(data), method, seed, eval, set, network_name)
+    config = configure(benchmark or benchmark_for(data), method, seed, eval, set, network_name)
     place = choose_device(device)
     if tensorboard:
         require_tensorboard(out)

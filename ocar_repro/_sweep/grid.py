@@ -10,10 +10,10 @@ import json
 import math
 import re
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import product
+from itertools import islice, product
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -35,6 +35,7 @@ from ocar_repro._run.tensorboard import require_tensorboard
 MOST_SEEDS = 10_000
 _MOST_VARIANTS = 1000
 
+Given = str | Callable[..., Any]  # a method, as a user names or passes it
 Methods = dict[str, Method]  # by the name that `--method` takes
 
 
@@ -111,13 +112,15 @@ def _warn_if_unstable(name: str, digest: str | None, again: str | None) -> None:
         )
 
 
-def _find_methods(names: Sequence[str]) -> Methods:
-    distinct = dict.fromkeys(name if ":" in name else find_method(name).name for name in names)
-    methods = {name: find_method(name) for name in distinct}
+def _find_methods(given: Sequence[Given]) -> dict[Given, Method]:
+    distinct = dict.fromkeys(
+        one if callable(one) or ":" in str(one) else find_method(one).name for one in given
+    )
+    methods = {one: find_method(one) for one in distinct}
     if len({_folder_name(method).lower() for method in methods.values()}) < len(methods):
         raise UsageError("two of these methods have the same name: rename a file or a function")
-    for name, method in methods.items():
-        _warn_if_unstable(method.name, method.code, find_method(name).code)
+    for one, method in methods.items():
+        _warn_if_unstable(method.name, method.code, find_method(one).code)
     return methods
 
 
@@ -143,7 +146,7 @@ def _settings_by_method(
     return {name: resolved(entries) for name, entries in given.items()}
 
 
-class _Variant(NamedTuple):
+class _Combination(NamedTuple):
     "A method with one combination of the varied values, which `suffix` spells in folder names."
 
     method: str
@@ -155,7 +158,13 @@ def _axes(varied: Settings) -> list[list[str]]:
     "For each `key=a,b` of `--vary`, the settings `key=a` and `key=b`."
     axes = []
     for key, text in pairs(varied):
-        values = dict.fromkeys(value.strip() for value in text.split(",") if value.strip())
+        listed = (
+            text
+            if isinstance(text, Iterable) and not isinstance(text, str)
+            else str(text).split(",")
+        )
+        texts = (str(value).strip() for value in islice(listed, _MOST_VARIANTS + 1))
+        values = dict.fromkeys(filter(None, texts))
         if not values:
             raise UsageError(f"--vary {key} lists no values: write them as in {key}=1,2")
         axes.append([f"{key}={value}" for value in values])
@@ -164,15 +173,15 @@ def _axes(varied: Settings) -> list[list[str]]:
     return axes
 
 
-def _variants(
+def _combinations(
     benchmark: str, methods: Methods, fixed: Settings, varied: Settings
-) -> list[_Variant]:
+) -> list[_Combination]:
     fixed_by_method = _settings_by_method(benchmark, methods, fixed)
-    variants: list[_Variant] = []
+    variants: list[_Combination] = []
     for combination in product(*_axes(varied)):
         for name, settings in _settings_by_method(benchmark, methods, combination).items():
             suffix = "".join("-" + re.sub(r"[^\w.=-]", "_", setting) for setting in settings)
-            variant = _Variant(name, suffix, fixed_by_method[name] + settings)
+            variant = _Combination(name, suffix, fixed_by_method[name] + settings)
             if variant not in variants:  # a method without these settings runs once
                 variants.append(variant)
     if len({(variant.method, variant.suffix.lower()) for variant in variants}) < len(variants):
@@ -201,11 +210,39 @@ def _tuned(benchmark: str, methods: Methods, studies: Sequence[Path]) -> dict[st
     return tuned
 
 
-def _with_tuned(variant: _Variant, tuned: Mapping[str, Any]) -> _Variant:
-    "`variant`, with the tuned value of each setting that the user did not give."
-    given = {setting.partition("=")[0] for setting in variant.settings}
-    added = [f"{key}={value}" for key, value in tuned.items() if key not in given]
-    return variant._replace(settings=variant.settings + added)
+def _with_tuned(settings: list[str], tuned: Mapping[str, Any]) -> list[str]:
+    "The `settings`, and the tuned value of each that the user did not give."
+    given = {setting.partition("=")[0] for setting in settings}
+    return settings + [f"{key}={value}" for key, value in tuned.items() if key not in given]
+
+
+class Variant(NamedTuple):
+    "What a sweep runs on each seed. Its `folder` ends in the `suffix` of its varied values."
+
+    method: Given
+    folder: str
+    suffix: str
+    settings: list[str]
+
+
+def variants_of(
+    benchmark: str, given: Sequence[Given], fixed: Settings, varied: Settings, tuned: Sequence[Path]
+) -> list[Variant]:
+    "Each method with each combination of the `varied` values, and its `fixed` and `tuned` ones."
+    found = _find_methods(given)
+    by_name = {method.name if callable(one) else one: one for one, method in found.items()}
+    methods = {name: found[one] for name, one in by_name.items()}
+    plain = _combinations(benchmark, methods, fixed, varied)
+    best = _tuned(benchmark, methods, tuned)
+    return [
+        Variant(
+            by_name[name],
+            _folder_name(methods[name]) + suffix,
+            suffix,
+            _with_tuned(settings, best.get(name, {})),
+        )
+        for name, suffix, settings in plain
+    ]
 
 
 def _flags(options: Mapping[str, Any]) -> list[str]:
@@ -239,10 +276,7 @@ def plan(
 ) -> list[Job]:
     "The jobs of a sweep, a seed at a time. `options` are further options of `ocar run`."
     benchmark = choose("benchmark", benchmark, BENCHMARKS)
-    found = _find_methods(methods)
-    variants = _variants(benchmark, found, options.pop("set", None), vary)
-    best = _tuned(benchmark, found, tuned or ())
-    variants = [_with_tuned(variant, best.get(variant.method, {})) for variant in variants]
+    variants = variants_of(benchmark, methods, options.pop("set", None), vary, tuned or ())
     network = find_network(options["network"]) if options.get("network") else None
     if network:
         network.build(2)  # any weights are downloaded here, once
@@ -253,7 +287,7 @@ def plan(
     schedule = options.get("eval", "sparse")
     datasets: dict[str, tuple[Dataset, dict[str, Any]]] = {}  # each with its description
     jobs = []
-    for seed, (method, suffix, settings) in product(seeds, variants):
+    for seed, (method, name, suffix, settings) in product(seeds, variants):
         config = configure(benchmark, method, seed, schedule, settings, network)
         key = repr(config.options)
         if key not in datasets:
@@ -261,7 +295,7 @@ def plan(
             datasets[key] = dataset, dataset.describe()
         dataset, description = datasets[key]
         config, tasks = settle(config, dataset, options.get("stop_after_task"))
-        folder = root / (_folder_name(found[method]) + suffix) / f"seed{seed}"
+        folder = root / name / f"seed{seed}"
         identity = {"config": as_it_began(config, folder).flat(), "data": description}
         arguments = ["run", f"--benchmark={benchmark}", f"--method={method}", f"--seed={seed}"]
         arguments += [f"--out={folder}", *_flags(options)]

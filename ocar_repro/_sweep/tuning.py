@@ -23,9 +23,12 @@ from optuna.trial import FrozenTrial, TrialState
 
 from ocar_repro._benchmarks.datasets import Dataset
 from ocar_repro._benchmarks.metrics import average_anytime_accuracy
-from ocar_repro._build.config import TASK_KNOWLEDGE, Config, known_settings
+from ocar_repro._build.assembly import describe_network, describe_weights
+from ocar_repro._build.config import TASK_KNOWLEDGE, Config, Network, known_settings
 from ocar_repro._build.device import devices_like
-from ocar_repro._build.settings import checked, choose, pairs
+from ocar_repro._build.digests import network_digest
+from ocar_repro._build.extras import with_usual_values
+from ocar_repro._build.settings import Settings, checked, choose, pairs
 from ocar_repro._errors import UsageError
 from ocar_repro._gpu.fleet import Steps, round_robin
 from ocar_repro._limits import Rate, Share
@@ -38,6 +41,7 @@ from ocar_repro._run.training import train
 from ocar_repro._signals import deferred_signals
 
 Space = dict[str, Any]  # an Optuna distribution for each hyperparameter
+SCHEDULE_FOR = {"acc": "tasks", "aaa": "sparse"}  # the cheapest that gives each metric
 _STUDY_FORMAT = 1
 _JOURNAL = "study.log"
 _DAMAGED = (ValueError, KeyError, TypeError)  # what Optuna raises for a journal that it cannot read
@@ -54,12 +58,13 @@ def not_searched(config: Config, space: Space) -> list[str]:
     return [key for key in _numeric(config) if key not in config.given | space.keys()]
 
 
-def _given_ranges(config: Config, ranges: Sequence[str]) -> Space:
+def _given_ranges(config: Config, ranges: Settings) -> Space:
     known = known_settings(config.benchmark, config.method)
     space: Space = {}
     for key, text in pairs(ranges):
         key = choose(f"numeric hyperparameter of {config.method.name}", key, _numeric(config))
-        ends = [checked(key, end, known[key].annotation) for end in text.split(":")]
+        given = text if isinstance(text, list | tuple) else str(text).split(":")
+        ends = [checked(key, end, known[key].annotation) for end in given]
         are_numbers = all(type(end) in (int, float) for end in ends)
         if len(ends) != 2 or not are_numbers or not ends[0] < ends[1]:
             raise UsageError(f"a range is written {key}=low:high, not {text!r}")
@@ -88,7 +93,7 @@ def _default_ranges(config: Config) -> Space:
     return space
 
 
-def search_space(config: Config, ranges: Sequence[str] | None = None) -> Space:
+def search_space(config: Config, ranges: Settings = None) -> Space:
     """The search space: each `key=low:high` of `ranges`, or else a range around each default.
 
     By default every positive real hyperparameter is searched, unless it is set or is knowledge
@@ -153,7 +158,8 @@ def _open_study(folder: Path, identity: dict[str, Any], config: Config) -> optun
     stored = study.user_attrs["identity"]
     renewed = {key: identity[key] for key in earlier if stored.get(key) == earlier[key]}
     stored |= renewed
-    if changed := [key for key in identity if stored.get(key, identity[key]) != identity[key]]:
+    ours, theirs = with_usual_values(identity), with_usual_values(stored)
+    if changed := [key for key, value in ours.items() if theirs.get(key, value) != value]:
         raise FileExistsError(
             f"{folder} holds a study with another {changed[0]}. Choose another --out"
         )
@@ -173,6 +179,7 @@ def tune(
     metric: str,
     trials: int,
     out: Path,
+    network: Network | None = None,
     fleet: int = 1,
     graphs: bool = False,
     tell: Callable[[str], object] = print,
@@ -192,6 +199,14 @@ def tune(
     identity = {key: value for key, value in settled.flat().items() if key not in space}
     identity |= {"format": _STUDY_FORMAT, "data": dataset.describe(), "metric": metric}
     identity |= {"--stop-after-task": tasks, "search space": repr(space)}
+    if network is not None:
+        model = Experiment(config, dataset, device, tasks, network, tested=False).trainer.model
+        digests = (
+            describe_network(model),
+            network_digest(model),
+            describe_weights(model.state_dict()),
+        )
+        identity["network"] = " ".join(map(str, digests))
     devices = devices_like(device) if fleet > 1 else [device]
     datasets = {place: on_device(dataset, place) for place in devices}
     round_size = fleet * len(devices)
@@ -202,7 +217,9 @@ def tune(
     def steps(number: int, values: dict[str, Any], place: torch.device) -> Steps:
         trial = replace(config, hyperparameters=config.hyperparameters | values)
         trial = replace(trial, given=config.given | values.keys())
-        experiment = Experiment(trial, datasets[place], place, tasks, tested=False, graphs=graphs)
+        experiment = Experiment(
+            trial, datasets[place], place, tasks, network, tested=False, graphs=graphs
+        )
         own = {"config": experiment.config.flat(), "data": identity["data"]}
         folder = RunFolder(trial_folder(number), own, earlier_digests(config))
         return (yield from _trial(experiment, metric, folder))
