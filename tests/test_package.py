@@ -42,6 +42,7 @@ FROM_NOTEBOOKS = [
     ["_curvature", "_nn"],
     ["fisher", "factors", "kronecker"],
     ["_gpu", "_cpu"],
+    ["_flops"],
 ]
 ROWS = [*ABOVE_THE_CUT, *FROM_NOTEBOOKS, ["_files", "_limits"], ["_errors"]]
 ROW_OF = {package: row for row, packages in enumerate(ROWS) for package in packages}
@@ -150,7 +151,7 @@ sys.modules.update(dict.fromkeys(["nbdev", "fastcore", "jupyter", "nbformat"]))
 from ocar_repro import KFAC, __file__ as location
 assert location.startswith(sys.argv[1]), location
 loaded = {name.split(".")[1] for name in sys.modules if name.startswith("ocar_repro.")}
-assert loaded <= {*"_curvature _cpu _gpu _errors _files fisher factors kronecker".split()}
+assert loaded <= {*"_curvature _cpu _gpu _errors _files _flops fisher factors kronecker".split()}
 from importlib.metadata import distribution
 (command,) = distribution("ocar_repro").entry_points.select(group="console_scripts", name="ocar")
 sys.exit(command.load()(["demo", "--out", "demo"]))

@@ -24,6 +24,7 @@ from .datasets import Dataset, Inputs, in_parts, rows_of_each
 from .linear_probe import probe_predictions
 from .streams import Task, generator_for, labels_as_given
 from .._errors import UsageError
+from .._flops import FlopCount
 from .._gpu.host import upload
 from .._gpu.streams import Span
 from .._methods.base import Learner
@@ -108,6 +109,7 @@ class Progress:
     test_accuracy: list[list[float]] = field(default_factory=list)  # after each task, on each
     task_train_seconds: list[float] = field(default_factory=list)
     train_cpu_seconds: float = 0.0
+    train_flops: int | None = 0  # None if the run began under a release that did not count
     eval_seconds: float = 0.0
     finishing: int = 0  # pieces of `finish_stream` since the last batch
     replayed_batches: int = 0
@@ -254,10 +256,7 @@ class TrainingLoop(Evaluator):
         if (number := progress.batches - self.label_delay) > 0:
             rows = self.batches[number - 1]
             inputs = torch.cat(list(read_rows(self.dataset.train_inputs, rows, self.device)))
-            span = Span(self.device)
-            cpu_started = time.process_time()
-            is_finite = self.trainer.observe(inputs, self.labels[rows], number)
-            self._record_step(is_finite, span, cpu_started)
+            self._train(partial(self.trainer.observe, inputs, self.labels[rows], number))
         self._evaluate_if_due(tasks_done + 1, position + 1)
 
     def pooled_accuracy(self) -> float:
@@ -288,10 +287,7 @@ class TrainingLoop(Evaluator):
 
     def _finish(self) -> None:
         if self.learner.needs_finishing():
-            span = Span(self.device)
-            cpu_started = time.process_time()
-            is_finite = self.trainer.finish_stream(self.progress.finishing)
-            self._record_step(is_finite, span, cpu_started)
+            self._train(partial(self.trainer.finish_stream, self.progress.finishing))
             self.progress.finishing += 1
         if not self.learner.needs_finishing():
             if self.is_offline:
@@ -299,10 +295,17 @@ class TrainingLoop(Evaluator):
             self.progress.test_accuracy[-1] = self.score_test(len(self.tasks))
         self.settle()
 
-    def _record_step(self, is_finite: Tensor, span: Span, cpu_started: float) -> None:
+    def _train(self, work: Callable[[], Tensor]) -> None:
+        "Do a piece of training, and record its cost."
+        span = Span(self.device)
+        cpu_started = time.process_time()
+        with FlopCount() as count:
+            is_finite = work()
         span.stop()
         progress = self.progress
         progress.train_cpu_seconds += time.process_time() - cpu_started
+        if progress.train_flops is not None:
+            progress.train_flops += count.flops
         if self.trainer.take_replays():
             progress.replayed_batches += 1
         batch = progress.batches

@@ -49,6 +49,7 @@ def upgrade_checkpoint(checkpoint: dict[str, Any]) -> None:
             checkpoint["progress"]["finishing"] = learner["epoch"]
     if checkpoint["format"] < 3:
         _rename_blurry(checkpoint["config"])
+    checkpoint["progress"].setdefault("train_flops", None)
     upgrade_predictor(checkpoint)
 
 

@@ -18,6 +18,7 @@ from torch.autograd import forward_ad
 
 from .compiler import THREADED, address, load_kernel
 from .._errors import UsageError
+from .._flops import add_flops, convolution_flops
 
 # %% ../../nbs/9_source/02_cpu/03_training_kernel.ipynb #ea75bda2
 _FEWEST_IMAGES = {"all": 8, "large": 64, "none": math.inf}
@@ -72,6 +73,7 @@ def _call(x: Tensor, w: Tensor, y: Tensor, weights: bool) -> None:
     threads = torch.get_num_threads()
     work = x.new_empty(threads, library.workspace(channels))
     library.convolve(*map(address, (x, w, y, work)), n, side, channels, weights, threads)
+    add_flops(convolution_flops(y, w.permute(3, 2, 0, 1)))
 
 
 def _convolve(x: Tensor, taps: Tensor) -> Tensor:

@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from .._errors import UsageError
+from .._flops import FlopCount, add_flops, uncounted
 from .host import is_recorded, served_by, upload
 
 # %% ../../nbs/9_source/03_gpu/02_graphs.ipynb #00ae1026
@@ -120,6 +121,7 @@ class _Node:
     question: Callable[[], Any] | None = None
     branches: dict[Hashable, "_Node"] = field(default_factory=dict)
     graph: tuple[_Inputs, Replayer] | None = None
+    flops: int = 0  # of a replay
 
 
 def _decision(answer: Any) -> Hashable:
@@ -187,12 +189,17 @@ class Graphs:
         answers = [arguments, *(answer for _, answer in drawn)]
         inputs = node.graph[0] if node.graph else _Inputs(answers, self.device)
         inputs.fill(answers)
-        if not node.graph:
+        if node.graph:
+            add_flops(node.flops)
+        else:
             fixed, *twins = inputs.answers
             script = _Script([(q, t) for (q, _), t in zip(drawn, twins, strict=True)], False)
-            node.graph = inputs, self._capture(lambda: script.run(step, fixed))
+            with FlopCount() as count:  # which stands for the first replay
+                node.graph = inputs, self._capture(lambda: script.run(step, fixed))
+            node.flops = count.flops
         self.replays[step.__name__] += 1
-        return node.graph[1]().clone()  # the next replay may overwrite it
+        with uncounted():
+            return node.graph[1]().clone()  # the next replay may overwrite it
 
     def _explore(
         self,

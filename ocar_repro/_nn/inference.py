@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.nn.utils import fuse_conv_bn_weights
 
 from .._cpu.winograd import Layer, kernel, lane_convolution
+from .._flops import add_flops, uncounted
 from .networks import ConvNorm, SlimResNet
 
 # %% ../../nbs/9_source/05_nn/04_inference.ipynb #a4434adc
@@ -87,6 +88,16 @@ def _in_chunks(
         return torch.cat([network(view(chunk)).float() for chunk in chunks])
 
 # %% ../../nbs/9_source/05_nn/04_inference.ipynb #d69c43a8
+def _flops_of_an_image(network: SlimResNet, side: int) -> int:
+    "Of its convolutions. Every unit of a block gives a map of the same side."
+    total = 0
+    for stage in (network.stem, *network.blocks):
+        convolutions = [unit.conv for unit in stage.modules() if isinstance(unit, ConvNorm)]
+        side //= max(conv.stride[0] for conv in convolutions)
+        total += 2 * side**2 * sum(conv.weight.numel() for conv in convolutions)
+    return total
+
+
 def _features_in_lanes(
     network: SlimResNet, images: Tensor, view: Callable[[Tensor], Tensor]
 ) -> Tensor:
@@ -140,5 +151,7 @@ def extract_features(
         with evaluating(network):
             return _in_chunks(network, images.split(chunk), view, half)
     if backend(network, images) == "winograd" and not half:
-        return _features_in_lanes(network, images, view)
+        add_flops(len(images) * _flops_of_an_image(network, images.shape[1]))
+        with uncounted():
+            return _features_in_lanes(network, images, view)
     return _in_chunks(_rebuild(network, _torch_layer), images.split(chunk), view, half)

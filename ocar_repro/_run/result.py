@@ -60,6 +60,7 @@ def summarise(
         **transfer(done.test_accuracy),
         "train_seconds": sum(done.task_train_seconds),
         "train_cpu_seconds": done.train_cpu_seconds,
+        "train_flops": done.train_flops,
         "eval_seconds": done.eval_seconds,
         "probe_seconds": time.perf_counter() - started if probe else None,
         "peak_memory_mb": machine.peak_memory_mb(),
