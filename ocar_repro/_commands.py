@@ -65,6 +65,10 @@ def _result_line(result: dict[str, Any], name_width: int) -> str:
 
 def _result_notes(result: dict[str, Any]) -> list[str]:
     notes = [f"Percent, as a mean over tasks ({result['tasks']} trained); seed {result['seed']}."]
+    if result.get("online_acc") is not None:
+        notes.append(f"Online accuracy, on each batch as it arrived: {result['online_acc']:.1f}.")
+    if budget := result["config"].get("memory_mb"):
+        notes.append(f"memory_mb={budget:g} left a buffer of {result['config']['memory_size']}.")
     if result.get("a_last") is not None:
         scores = f"A_last {result['a_last']:.1f}"
         if result["a_auc"] is not None:
@@ -159,6 +163,7 @@ def run_fleet(
             quiet=quiet,
             graphs=options["graphs"],
             tensorboard=options["tensorboard"],
+            log_steps=options["log_steps"],
         )
 
     requests = [request(options) for options in runs]

@@ -15,6 +15,8 @@ _DISPLAY_NAMES = {name: name.upper() for name in IN_THE_PAPER} | {
     "derpp": "DER++",
     "onpro": "OnPro",
     "ocar-derpp": "OCAR-DER++",
+    "er-foof": "ER+FOOF",
+    "er-ewc": "ER+EWC",
     "er-mkd": "ER+MKD",
     "mose": "MOSE",
     "ranpac": "RanPAC",

@@ -5,7 +5,12 @@ Each has an upper limit far above real use, so that a slip of the keyboard is re
 
 from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import AfterValidator, Field
+
+
+def _whole_if_it_is(number: float) -> float:
+    return int(number) if number.is_integer() else number
+
 
 Positive = Annotated[float, Field(gt=0, lt=1e30, allow_inf_nan=False)]
 NonNegative = Annotated[float, Field(ge=0, lt=1e30, allow_inf_nan=False)]
@@ -16,6 +21,7 @@ Size = Annotated[int, Field(ge=0, le=10**9)]
 Seed = Annotated[int, Field(ge=0, le=2**128)]
 Tasks = Annotated[int, Field(ge=1, le=10_000)]
 Repeats = Annotated[int, Field(ge=1, le=10_000)]
+Passes = Annotated[float, Field(gt=0, le=10_000), AfterValidator(_whole_if_it_is)]
 BatchSize = Annotated[int, Field(ge=1, le=65_536)]
 ReplaySize = Annotated[int, Field(ge=0, le=65_536)]
 MemorySize = Annotated[int, Field(ge=0, le=20_000_000)]

@@ -70,12 +70,13 @@ def _count(most: int = 10_000) -> dict[str, Any]:
 
 def _add_benchmark(add: _Add) -> None:
     listed = "; ".join(f"{kind}: {', '.join(names)}" for kind, names in BENCHMARKS.items())
-    add("--benchmark", default="cifar100", metavar="NAME", help=f"{listed} (default: cifar100)")
+    add("--benchmark", metavar="NAME", help=f"{listed} (default: cifar100, unless --data tells)")
 
 
 def _add_configuration(add: _Add) -> None:
     _add_benchmark(add)
-    add("--data", **_FOLDER, help="default: $OCAR_DATA, then the user's cache folder")
+    usual = "$OCAR_DATA, then the user's cache folder"
+    add("--data", **_FOLDER, help=f"a path or file.py:function (default: {usual})")
     add("--network", metavar="NAME", help="timm:NAME, or your own as file.py:function")
     settings = "hyperparameters and protocol, as in lr=1e-3 or memory_size=500 (replay buffer size)"
     add("--set", **_SEVERAL, metavar="KEY=VALUE", help=settings)
@@ -86,6 +87,7 @@ def _add_evaluation(add: _Add) -> None:
     schedules = "evaluation schedule: every (batch, as in the paper), sparse (default) or tasks"
     add("--eval", default="sparse", metavar="WHEN", help=schedules)
     add("--no-probe", action="store_true", help="skip the linear probe at the end")
+    add("--log-steps", action="store_true", help="measure each step, into the run's steps.csv")
 
 
 def _add_device(add: _Add) -> None:
@@ -252,10 +254,13 @@ def _writing_utf8() -> Iterator[None]:
         yield
 
 
-def _benchmark(name: str) -> str:
+def _benchmark(name: str | None, data: Path | None) -> str:
     from ocar_repro._build.settings import choose
+    from ocar_repro._run.request import benchmark_for
 
-    in_memory = ["tensors"]  # which only `ocar methods` can use
+    if name is None:
+        return benchmark_for(data)
+    in_memory = ["tensors"]  # which goes with data from a function
     return choose("benchmark", name, chain(*BENCHMARKS.values(), in_memory), in_memory)
 
 
@@ -280,7 +285,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             with warnings.catch_warnings():
                 warnings.showwarning = _tell
                 if "benchmark" in options:
-                    options["benchmark"] = _benchmark(options["benchmark"])
+                    options["benchmark"] = _benchmark(options["benchmark"], options.get("data"))
                 function(**options)
         except KeyboardInterrupt:
             _tell(stopped)

@@ -47,6 +47,8 @@ _COLORS = {
     "er-max": "#8c6d31",
     "er-mkd": "#44aa99",
     "mose": "#882255",
+    "er-foof": "#cc6677",
+    "er-ewc": "#666666",
 }
 _STYLE: dict[Any, Any] = {
     **sns.axes_style("ticks"),

@@ -29,7 +29,7 @@ ABOVE_THE_CUT = [
     ["cli"],
     ["_commands"],
     ["_sweep", "_report"],
-    ["plots"],
+    ["plots", "methods"],
     ["_legends"],
     ["_run", "_online"],
     ["_build"],

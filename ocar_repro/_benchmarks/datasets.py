@@ -53,6 +53,7 @@ class Dataset:
     is_ordered: bool = False  # the training samples came as a stream
     columns: list[str] | None = None  # the names of a table's features
     left_out: Sequence[str] = ()  # those of its columns that only count the rows
+    validation_rows: int = 0  # the last of the training inputs, if the user brought their own
 
     def describe(self) -> dict[str, Any]:
         "The sizes and a hash of the contents, which tell a record's reader what was trained on."
@@ -64,10 +65,12 @@ class Dataset:
                 digest.update(values.cpu().contiguous().numpy().data)
         description: dict[str, Any] = {
             "classes": len(self.classes),
-            "train_images": len(self.train_labels),
+            "train_images": len(self.train_labels) - self.validation_rows,
             "test_images": len(self.test_labels),
             "sha256": digest.hexdigest(),
         }
+        if self.validation_rows:
+            description["validation_images"] = self.validation_rows
         if self.subset:
             description["subset"] = self.subset
         return description

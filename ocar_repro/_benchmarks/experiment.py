@@ -115,6 +115,9 @@ class Progress:
     replayed_batches: int = 0
     failed_factorisations: int = 0
     pooled_accuracy: list[float] = field(default_factory=list)  # on a blurry stream
+    online_samples: int = 0  # that were scored before they were learnt
+    online_hits: int = 0
+    logged_steps: int = 0
 
 # %% ../../nbs/9_source/07_benchmarks/06_experiment.ipynb #ae3bf269
 @dataclass(eq=False, repr=False)
@@ -225,6 +228,7 @@ class TrainingLoop(Evaluator):
     schedule: str = "sparse"
     is_blurry: bool = False
     label_delay: int = 0  # batches
+    scores_online: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -251,6 +255,8 @@ class TrainingLoop(Evaluator):
         position = progress.batches - self.starts[tasks_done]
         if position == 0:
             progress.task_train_seconds.append(0.0)
+        if self.scores_online and not self.is_offline:
+            self._score_arrival(self.batches[progress.batches])
         progress.batches += 1
         progress.finishing = 0
         if (number := progress.batches - self.label_delay) > 0:
@@ -264,6 +270,22 @@ class TrainingLoop(Evaluator):
         seen = self.dataset.train_labels[torch.cat(self.batches[: self.progress.batches])].unique()
         sets = [torch.isin(self.dataset.test_labels, seen).nonzero().flatten()]
         return accuracy_of_each(self._hits(*self.test, sets), sets)[0]
+
+    def online_accuracy(self) -> float | None:
+        "The accuracy on the stream's samples as they arrived, if all of them were scored."
+        progress = self.progress
+        if progress.online_samples != self.samples[progress.batches - 1]:
+            return None
+        return 100 * progress.online_hits / progress.online_samples
+
+    def _score_arrival(self, rows: Tensor) -> None:
+        hits = self._hits(*self.train, [rows]) if self.progress.batches else torch.zeros(0)
+
+        def record() -> None:
+            self.progress.online_samples += len(rows)
+            self.progress.online_hits += int(hits.sum())
+
+        self.backlog.add(record)
 
     def _hits(self, inputs: Inputs, labels: Tensor, sets: list[Tensor]) -> Tensor:
         if 0 < self.progress.batches <= self.label_delay:  # the learner knows no class yet

@@ -6,6 +6,7 @@ __all__ = ['generator_for', 'Task', 'labels_as_given', 'make_stream', 'mix']
 # %% ../../nbs/9_source/07_benchmarks/02_streams.ipynb #9cef29e5
 import hashlib
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -43,6 +44,29 @@ def labels_as_given(labels: Tensor, stream: list[Task]) -> Tensor:
     return given
 
 # %% ../../nbs/9_source/07_benchmarks/02_streams.ipynb #7260d6fa
+def _tasks_of_samples(
+    dataset: Dataset, tasks: int, how: Arrangement, generator: torch.Generator
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    "`assign_tasks`, and the tasks of the user's validation samples, which go like test samples."
+    sizes = [len(dataset.train_labels) - dataset.validation_rows, dataset.validation_rows]
+    trained, validated = dataset.train_labels.split(sizes)
+    own_tasks = dataset.domains[0].split(sizes) if dataset.domains else None
+
+    def assigned(labels: Tensor, domains: Any, random: torch.Generator) -> Any:
+        both = (own_tasks[0], domains) if own_tasks else None
+        part = replace(dataset, train_labels=trained, test_labels=labels, domains=both)
+        return assign_tasks(part, tasks, how, random)
+
+    validation = validated
+    if len(validated):
+        twin = torch.Generator().set_state(generator.get_state())
+        _, validation, _ = assigned(validated, own_tasks and own_tasks[1], twin)
+    train, test, order = assigned(
+        dataset.test_labels, dataset.domains and dataset.domains[1], generator
+    )
+    return train, validation, test, order
+
+
 def make_stream(
     dataset: Dataset,
     *,
@@ -55,14 +79,19 @@ def make_stream(
     "A stream in which every training sample appears once."
     generator = generator_for(seed, "stream")
     how = arrangement or Arrangement()
-    train_tasks, test_tasks, class_order = assign_tasks(dataset, tasks, how, generator)
+    train_tasks, own_tasks, test_tasks, class_order = _tasks_of_samples(
+        dataset, tasks, how, generator
+    )
     rank = class_order.argsort()
     stream: list[Task] = []
     train_rows = rows_of_each(train_tasks, tasks)
-    for rows, test in zip(train_rows, rows_of_each(test_tasks, tasks), strict=True):
+    own_rows = [len(train_tasks) + rows for rows in rows_of_each(own_tasks, tasks)]
+    for rows, own, test in zip(train_rows, own_rows, rows_of_each(test_tasks, tasks), strict=True):
         rows = rows[torch.randperm(len(rows), generator=generator)]
         classes = class_order[rank[dataset.train_labels[rows]].unique()].tolist()
-        held_out = max(1, round(validation * len(rows)))
+        held_out = 0 if len(own_tasks) else max(1, round(validation * len(rows)))
+        if not (held_out or len(own)):
+            raise UsageError(f"validation_data has no sample of task {len(stream) + 1}")
         if held_out >= len(rows) or not len(test):
             names = ", ".join(dataset.classes[label] for label in classes[:10])
             lack = f"train on at validation={validation}" if len(test) else "test on"
@@ -71,7 +100,9 @@ def make_stream(
                 lack += f": the class {lone[0]!r} has one sample. Mend that row, or set fewer tasks"
             raise UsageError(f"task {len(stream) + 1} ({names}) has nothing to {lack}")
         trained = rows[held_out:].sort().values if how.order == "given" else rows[held_out:]
-        stream.append(Task(classes, trained.split(batch_size), rows[:held_out], test))
+        stream.append(
+            Task(classes, trained.split(batch_size), torch.cat([rows[:held_out], own]), test)
+        )
     return stream
 
 # %% ../../nbs/9_source/07_benchmarks/02_streams.ipynb #add7b002

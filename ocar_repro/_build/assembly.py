@@ -123,6 +123,7 @@ def build_setup(
         optimiser=optimiser_of(config.extras),
         engine=engine_on(device, graphs and allows_graphs, half),
         classes_per_task=config.classes_per_task,
+        batches_per_task=config.batches_per_task,
     )
 
 

@@ -21,14 +21,21 @@ from ocar_repro._build.settings import Settings, checked, choose, keywords, pair
 from ocar_repro._errors import UsageError
 from ocar_repro._limits import Seed
 from ocar_repro._methods.methods import METHODS
+from ocar_repro._methods.setup import Setup
 
 Network = nn.Module | Callable[[int], nn.Module]
 # Keys of a record, which no hyperparameter may shadow.
 _RESERVED = {"benchmark", "method", "seed", "eval", "network", "method_code", "mixed_tasks"}
 _RESERVED |= {"tasks", "batch_size", "validation", "memory_size", "short_batch"}
-_OF_A_RUN = {"tasks", "validation", "short_batch", *keywords(Arrangement)}
-# Hyperparameters that a run sets from its stream.
-TASK_KNOWLEDGE = {"classes_per_task", "teacher_every", "first_task_batches"}
+_OF_A_RUN = {"tasks", "validation", "short_batch", "memory_mb", "online_accuracy"}
+_OF_A_RUN |= keywords(Arrangement).keys()
+# Hyperparameters that a run sets from its stream, and what our methods take without one.
+_WITHOUT_A_STREAM = {
+    "classes_per_task": Setup.classes_per_task,
+    "teacher_every": Setup.batches_per_task,
+    "first_task_batches": Setup.batches_per_task,
+}
+TASK_KNOWLEDGE = set(_WITHOUT_A_STREAM)
 # Up to release d455b8f. A run that began under one goes on with it.
 EARLIER_DEFAULTS = {name: {"refresh_every": 5} for name in ("ocar", "ocar-ace", "ocar-derpp")}
 
@@ -47,7 +54,9 @@ class Config:
     given: frozenset[str] = field(compare=False)  # the keys that the user set
     extras: Extras = field(default_factory=Extras)
     network: NamedNetwork | None = None
-    classes_per_task: float = field(default=5.0, compare=False)  # follows from the data
+    # These two follow from the data.
+    classes_per_task: float = field(default=Setup.classes_per_task, compare=False)
+    batches_per_task: int = field(default=Setup.batches_per_task, compare=False)
 
     def flat(self) -> dict[str, Any]:
         "The `config` of a record: one dict of JSON values."
@@ -161,6 +170,8 @@ def configure(
         raise UsageError(f"{found.name} cannot have a hyperparameter named {min(reserved)}")
 
     values = _plain_defaults(own)
+    if not found.code:
+        values |= {name: value for name, value in _WITHOUT_A_STREAM.items() if name in own}
     values |= preset.tuned.get(found.name, {})
     for_data = preset.options()
     options = _plain_defaults(for_data)

@@ -14,7 +14,7 @@ from pydantic import Field
 
 from ocar_repro._benchmarks.arrangement import Arrangement
 from ocar_repro._errors import UsageError
-from ocar_repro._limits import NonNegative, Side
+from ocar_repro._limits import NonNegative, Positive, Side
 
 ADAM_RATE = 1e-3  # a method's own default is one for SGD
 
@@ -31,6 +31,8 @@ class Extras(Arrangement):
     standardise: bool = True
     keep_units: bool = False
     input_size: Side | None = None
+    memory_mb: Positive | None = None
+    online_accuracy: bool = False
 
     def __post_init__(self) -> None:
         if self.momentum and self.optimizer == "adam":
@@ -38,6 +40,11 @@ class Extras(Arrangement):
         unused = self.changed().keys() & {"disjoint_classes", "blurred_samples"}
         if unused and not self.blurry:
             raise UsageError(f"{min(unused)} needs blurry=true")
+
+    @property
+    def is_harder(self) -> bool:
+        "Whether the stream has wrong labels, a long tail or late labels."
+        return bool(self.label_noise or self.imbalance > 1 or self.label_delay)
 
     def changed(self) -> dict[str, Any]:
         "The settings that differ from their defaults."

@@ -107,6 +107,16 @@ def _own_method(name: str, build: Callable[..., Any], source: Callable[[], str])
     return Method(name, build, function_digest(build), _source_digest(source))
 
 
+def load_function(text: str) -> tuple[Callable[..., Any], types.ModuleType]:
+    "The function that `file.py:name` or `package:name` names, and its module."
+    where, _, name = text.rpartition(":")
+    module = _import(where)
+    if not callable(function := getattr(module, name, None)):
+        own = ", ".join(_functions_in(module)) or "none"
+        raise UsageError(f"{where} has no function {name!r}. It has: {own}")
+    return function, module
+
+
 def find_method(method: str | Callable[..., Any]) -> Method:
     "The method for one of our names, `file.py:name`, `package:name`, or a function."
     if callable(method):
@@ -119,10 +129,7 @@ def find_method(method: str | Callable[..., Any]) -> Method:
     if not colon:
         name = choose("method", name, METHODS)
         return Method(name, METHODS[name])
-    module = _import(where)
-    if not callable(build := getattr(module, name, None)):
-        own = ", ".join(_functions_in(module)) or "none"
-        raise UsageError(f"{where} has no function {name!r}. It has: {own}")
+    build, module = load_function(f"{where}:{name}")
     file = Path(getattr(module, "__file__", None) or "")
     name = re.split(r"[/\\]", where)[-1] + f":{name}"
     return _own_method(name, build, lambda: importlib.util.decode_source(file.read_bytes()))

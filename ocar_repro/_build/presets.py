@@ -23,7 +23,7 @@ from ocar_repro._data.mnist import load_mnist, load_rotated_mnist
 from ocar_repro._data.tables import load_table
 from ocar_repro._data.tensors import load_samples
 from ocar_repro._data.tinyimagenet import load_tinyimagenet
-from ocar_repro._limits import BatchSize, MemorySize, Repeats, ReplaySize, Sides, Tasks
+from ocar_repro._limits import BatchSize, MemorySize, Passes, ReplaySize, Sides, Tasks
 from ocar_repro._nn.augment import Views
 from ocar_repro._nn.networks import Classifier, mlp, network_for, resnet18, slim_resnet18
 
@@ -39,7 +39,7 @@ class Protocol:
     tasks: Tasks = 20
     batch_size: BatchSize = 10
     replay_size: ReplaySize = 10
-    passes: Repeats = 3
+    passes: Passes = 3
     memory_size: MemorySize = 2000
     validation: Annotated[float, Field(gt=0, lt=1)] = 0.05
     short_batch: Literal["store", "learn"] = "store"
@@ -134,7 +134,8 @@ _RATES = {
 
 def _with_ours(tuned: Tuned) -> Tuned:
     "Our variants take the values of the methods that they extend."
-    return {**tuned, "er-plus": tuned["er"], "er-max": tuned["er"], "ocar-plus": tuned["ocar"]}
+    of_er = dict.fromkeys(["er-ewc", "er-plus", "er-max"], tuned["er"])
+    return {**tuned, **of_er, "ocar-plus": tuned["ocar"]}
 
 
 def _rates(benchmark: str) -> Tuned:

@@ -6,7 +6,7 @@ Neither trains by itself, so the same batches give the same weights in both.
 
 import copy
 from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -27,6 +27,7 @@ from ocar_repro._curvature.blocks import find_blocks
 from ocar_repro._data.arrays import LARGEST_UNSCALED, require_bounded
 from ocar_repro._files import require_plain
 from ocar_repro._methods.growth import resize_head
+from ocar_repro._methods.replay import Replay
 from ocar_repro._methods.setup import Setup
 from ocar_repro._nn.inference import extract_features
 
@@ -112,9 +113,17 @@ class Trainer:
         if self.scaler:
             inputs = inputs.to(self.dtype)  # a run may hold them as whole numbers
             self.scaler.observe(inputs)
-        with self.seeded(str(batch)):
+        with self.seeded(str(batch)), self._logged(inputs):
             loss = self.learner.observe(inputs, labels)
         return _is_finite(loss)
+
+    def _logged(self, inputs: Tensor) -> AbstractContextManager[None]:
+        "A `Replay` logs its own steps. For any other learner with a network, a batch is a step."
+        log = self.setup.step_log
+        if not log or isinstance(self.learner, Replay) or not self.learner.has_network:
+            return nullcontext()
+        plain = self.setup.views.plain
+        return log.measuring(self.setup.model, lambda: (plain(inputs), None), len(inputs))
 
     def finish_stream(self, piece: int) -> Tensor:
         "Do a piece of the work that follows the last batch. Returns whether its loss is finite."

@@ -30,10 +30,11 @@ from .._errors import UsageError
 # %% ../../nbs/9_source/04_curvature/13_checks.ipynb #348efb72
 _LONGEST_SIDE = 65_536  # 18 GB with its inverse on a CPU, and 34 on a GPU
 _MOST_PASSES = 65_536
+_FISHERS = "probe", "exact", "forward-only"
 _RULES: dict[str, tuple[Callable[[Any], bool], str]] = {
     "damping": (lambda value: 0 < value < math.inf, "positive and finite"),
     "ema": (lambda value: 0 < value <= 1, "above 0 and at most 1"),
-    "fisher": (lambda value: value in ("probe", "exact"), "'probe' or 'exact'"),
+    "fisher": (lambda value: value in _FISHERS, f"one of {_FISHERS}"),
     "likelihood": (lambda value: value in LIKELIHOODS, f"one of {LIKELIHOODS}"),
     "max_factor_size": (lambda value: value >= 0, "at least 0"),
 }

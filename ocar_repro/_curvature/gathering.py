@@ -19,6 +19,7 @@ from .._cpu.bands import Symmetric
 from .blocks import Block, Sums
 from .checkpointing import SavedInput
 from ocar_repro._curvature.factors import (
+    Layer,
     gram,
     gram_of_patches,
     has_overlapping_patches,
@@ -151,6 +152,17 @@ class _Totals:
         sums.rows = sums.rows + rows
         sums.is_head |= call.is_head
 
+    def identity(self, layer: Layer, samples: int | Tensor) -> Symmetric:
+        "The sum for G that makes the layer's block I ⊗ (the mean of aaᵀ)."
+        groups, outputs, _ = self.blocks[self.owner[layer]].shape
+        ones = widened(layer.weight.new_ones(groups, 1, outputs))
+        return _head_sum(samples * ones, None, self.max_size)
+
+    def without_G(self, samples: int | Tensor) -> dict[str, Sums]:
+        for name, sums in self.sums.items():
+            sums.G = self.identity(self.blocks[name].layers[0], samples)
+        return self.sums
+
 # %% ../../nbs/9_source/04_curvature/06_gathering.ipynb #11354f33
 def gather(
     logits: Tensor,
@@ -161,8 +173,9 @@ def gather(
     exact: bool,
     max_size: int,
     padding: Padding | None = None,
+    forward_only: bool = False,
 ) -> dict[str, Sums]:
-    "The sums of every block behind `logits`."
+    "The sums of every block behind `logits`. If `forward_only`, G is a multiple of the identity."
     totals = _Totals(blocks, max_size, padding)
     predictions = len(fisher.diagonal)
     samples = padding.count() if padding else predictions
@@ -188,10 +201,15 @@ def gather(
         if is_last_pass:  # only now do we know which rows are padding
             totals.add_to_A(call, chosen.get(call), samples)
 
+    if forward_only and not padding:  # which only a backward pass can find
+        for call in calls:
+            totals.add_to_G(call, logits, totals.identity(call.layer, samples))
+            totals.add_to_A(call, chosen.get(call), samples)
+        return totals.without_G(samples)
     if fisher.p is not None:
         send_back(logits, fisher.root_weights * fisher.p, heads, p.__setitem__)
     send_back(logits, fisher.diagonal, heads, at_a_head)
     for vector, following in pairwise(chain(vectors, [None])):
         assert vector is not None
         send_back(logits, vector, body, partial(in_the_body, following is None))
-    return totals.sums
+    return totals.without_G(samples) if forward_only else totals.sums

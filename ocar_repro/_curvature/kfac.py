@@ -107,8 +107,8 @@ class KFACEstimator:
             if exact and not all(call.is_logits for call in calls):
                 checks.check_passes(fisher.diagonal.shape[1])
             with keeping_statistics(self._model):
-                size = self.max_factor_size
-                sums = gather(logits, fisher, calls, blocks, self._generator, exact, size, padding)
+                options = exact, self.max_factor_size, padding, self.fisher == "forward-only"
+                sums = gather(logits, fisher, calls, blocks, self._generator, *options)
         if self.check_finite and not logits.is_meta:
             checks.require_finite(sums, logits)
         _accumulate(self._pending, sums)
@@ -317,7 +317,8 @@ class KFAC(KFACReader, KFACStorage):
             the next `update` on.
         fisher: "probe" takes one backward pass and a sample of each wide layer's patches.
             "exact" takes every patch and a pass for each output. It keeps a sample's positions
-            apart within 256 passes, and beyond that gives them random signs.
+            apart within 256 passes, and beyond that gives them random signs. "forward-only" keeps
+            the input factor alone, as FOOF does: a block is I ⊗ the mean of aaᵀ.
         ema: The weight of a new estimate in the running averages. It may be reassigned.
         likelihood: "categorical", "gaussian" (regression) or "bernoulli" (multi-label).
         max_factor_size: A factor with a longer side keeps only its diagonal.

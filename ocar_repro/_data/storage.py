@@ -82,6 +82,39 @@ def subset(images: Images, chosen: Tensor) -> Images:
     )
 
 
+@dataclass(frozen=True)
+class JoinedImages:
+    "The `first` images and then the `second`, of which some are on disk."
+
+    first: Images
+    second: Images
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return len(self), *self.first.shape[1:]
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.first.dtype
+
+    def __len__(self) -> int:
+        return len(self.first) + len(self.second)
+
+    def __getitem__(self, index: Tensor) -> Tensor:
+        images = torch.empty(len(index), *self.shape[1:], dtype=self.dtype)
+        is_first = index < len(self.first)
+        images[is_first] = self.first[index[is_first]]
+        images[~is_first] = self.second[index[~is_first] - len(self.first)]
+        return images
+
+
+def joined(first: Images, second: Images) -> Tensor | JoinedImages:
+    "One after the other, without reading what is on disk."
+    if isinstance(first, Tensor) and isinstance(second, Tensor):
+        return torch.cat([first, second])
+    return JoinedImages(first, second)
+
+
 def _scratch_folder() -> Path:
     "/tmp may be memory, so the cache folder comes first."
     with suppress(OSError):

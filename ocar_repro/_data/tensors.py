@@ -34,6 +34,7 @@ from ocar_repro._data.storage import (
     MOST_CLASSES,
     MOST_IMAGES,
     Images,
+    joined,
     open_images,
     require_room,
     scratch_file,
@@ -168,6 +169,7 @@ def _warn_if_unrepeatable(splits: Mapping[str, list[Any]], reading: _Reading) ->
 def load_samples(
     data: Any,
     test_data: Any = None,
+    validation_data: Any = None,
     *,
     image_size: Sides | None = None,
     likelihood: Literal["categorical"] | None = None,
@@ -177,10 +179,12 @@ def load_samples(
     if has_tasks and len(data) > _MOST_TASKS:
         raise UsageError(f"data is a list of {len(data):,} tasks, and the limit is {_MOST_TASKS:,}")
     splits = {"training data": list(data) if has_tasks else [data]}
-    if test_data is not None:
-        if has_tasks != is_list_of_tasks(test_data) or (has_tasks and len(data) != len(test_data)):
-            raise UsageError("data and test_data must have the same number of tasks")
-        splits["test data"] = list(test_data) if has_tasks else [test_data]
+    for name, source in {"test_data": test_data, "validation_data": validation_data}.items():
+        if source is None:
+            continue
+        if has_tasks != is_list_of_tasks(source) or (has_tasks and len(data) != len(source)):
+            raise UsageError(f"data and {name} must have the same number of tasks")
+        splits[name.replace("_", " ")] = list(source) if has_tasks else [source]
     resizes = bool(image_size)
     network = NetworkInput(takes_integers=None, image_size=image_size, resizes_bytes=resizes)
     reading = _read(splits, Schema(network))
@@ -189,30 +193,39 @@ def load_samples(
         require_classes(bare)
         require_one_spelling(bare)
     names = match_classes(reading.labels, reading.names)
-    x = reading.images[0]
+    inputs = dict(zip(splits, reading.images, strict=True))
+    x = inputs["training data"]
     number = {name: label for label, name in enumerate(dict.fromkeys(names[: len(x)]))}
     if len(number) > MOST_CLASSES:
         raise UsageError(f"the data has {len(number):,} classes, and the limit is {MOST_CLASSES:,}")
-    if unknown := sorted(set(names) - set(number)):
-        raise UsageError(f"the class {unknown[0]} has test images but no training images")
+    rows = dict(
+        zip(splits, torch.arange(len(names)).split([*map(len, inputs.values())]), strict=True)
+    )
+    for split in list(splits)[1:]:
+        kind = split.split()[0]
+        if unknown := {names[row] for row in rows[split].tolist()} - number.keys():
+            raise UsageError(f"the class {min(unknown)} has {kind} images but no training images")
+        if (x.shape[1:], x.dtype) != (inputs[split].shape[1:], inputs[split].dtype):
+            raise UsageError(f"the training and the {kind} inputs differ in shape or type")
     y = torch.tensor([number[name] for name in names])
     domains = torch.tensor(reading.domains)
+    train = rows["training data"]
     if test_data is None:
-        held = choose_test_set(domains * len(number) + y)
-        x, test_x = subset(x, ~held), subset(x, held)
-    else:
-        held = torch.arange(len(y)) >= len(x)
-        test_x = reading.images[1]
-    if (x.shape[1:], x.dtype) != (test_x.shape[1:], test_x.dtype):
-        raise UsageError("the training and the test inputs differ in shape or type")
+        held = choose_test_set((domains * len(number) + y)[train])
+        x, inputs["test data"] = subset(x, ~held), subset(x, held)
+        train, rows["test data"] = train[~held], train[held]
+    test = rows["test data"]
+    validation = rows.get("validation data", train[:0])
+    train = torch.cat([train, validation])
     return Dataset(
-        train_inputs=x,
-        train_labels=y[~held],
-        test_inputs=test_x,
-        test_labels=y[held],
+        train_inputs=joined(x, inputs["validation data"]) if len(validation) else x,
+        train_labels=y[train],
+        test_inputs=inputs["test data"],
+        test_labels=y[test],
         classes=list(number),
-        domains=(domains[~held], domains[held]) if has_tasks else None,
+        domains=(domains[train], domains[test]) if has_tasks else None,
         is_ordered=any(map(is_stream, splits["training data"])),
         columns=reading.schema.columns,
         left_out=list(reading.schema.left_out),
+        validation_rows=len(validation),
     )

@@ -80,6 +80,10 @@ class Learner(ABC):
         "How many factorisations have failed since the last call."
         return 0
 
+    def replace(self, **changes: Any) -> "Learner":
+        "A learner with another `loss`, `preconditioner`, `buffer_policy` or `predictor`."
+        raise UsageError(f"{type(self).__name__} is not a Replay, so it has nothing to replace")
+
     def unsaved_state(self) -> dict[str, bytes | None]:
         "A digest of each attribute that `state_dict` leaves out."
         return {}
@@ -101,6 +105,10 @@ class Part:
 
     def end(self, batches: int) -> None:
         "The batch is over, and is counted in `batches`."
+
+    def step_columns(self, change: dict[str, Tensor]) -> dict[str, Any]:
+        "Its own columns of the step log, given the step's `change` of each named parameter."
+        return {}
 
     def networks(self) -> list[Classifier]:
         "Its copies of the model, whose heads must follow that of the model."

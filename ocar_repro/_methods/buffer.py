@@ -86,6 +86,7 @@ class Slots:
         self.size = size
         self.generator = generator
         self.balanced = balanced
+        self.on_read: Callable[[Tensor], object] | None = None  # told the slots, on the host
 
     def __len__(self) -> int:
         return len(self.filled())
@@ -110,6 +111,8 @@ class Slots:
 
         def ask() -> tuple[Tensor, Tensor, int]:
             slots = choose()
+            if self.on_read:
+                self.on_read(slots)
             labels = labels_of(slots) if labels_of else self.labels[slots]
             return slots, labels, len(self.images)  # growing moves the images
 
@@ -118,6 +121,8 @@ class Slots:
 
     def read(self, slots: Tensor) -> tuple[Tensor, Tensor]:
         "The inputs in `slots`, and their labels on the host."
+        if self.on_read:
+            self.on_read(slots)
         return self.images[self.on_device(slots)], self.labels[slots]
 
     def draw(self, n: int) -> tuple[Tensor, Tensor]:

@@ -2,8 +2,9 @@
 
 # %% auto #0
 __all__ = ['Fisher', 'Ridge', 'Filters', 'Projections', 'IN_THE_PAPER', 'METHODS', 'iid', 'er', 'er_ace', 'derpp', 'er_lwf',
-           'agem', 'mir', 'rar', 'gdumb', 'scr', 'ocm', 'onpro', 'lpr', 'ocar', 'ocar_ace', 'ocar_derpp', 'er_mkd',
-           'mose', 'er_plus', 'ocar_plus', 'ocar_auto', 'er_max', 'ocar_max', 'ranpac', 'patch_ridge']
+           'agem', 'mir', 'rar', 'gdumb', 'scr', 'ocm', 'onpro', 'lpr', 'ocar', 'ocar_ace', 'ocar_derpp', 'er_foof',
+           'er_ewc', 'er_mkd', 'mose', 'er_plus', 'ocar_plus', 'ocar_auto', 'er_max', 'ocar_max', 'ranpac',
+           'patch_ridge']
 
 # %% ../../nbs/2_methods/35_methods.ipynb #fa2634c9
 from collections.abc import Callable
@@ -27,6 +28,7 @@ from ocar_repro._limits import (
 from .base import Learner
 from .baselines.agem import ProjectedReplay
 from .baselines.derpp import derpp_loss
+from .baselines.ewc import EWCLoss
 from .baselines.gdumb import GDumb
 from .baselines.lpr import Lpr
 from .baselines.lwf import LwFLoss
@@ -52,7 +54,7 @@ from ocar_repro._methods.parts.trust_region import (
 )
 from .predictors.ema import Averaged, WeightEMA
 from .predictors.ensemble import Fitted, has_fixed_features
-from .predictors.kernel import KernelPredictor
+from .predictors.kernel import KernelPredictor, KernelReplay
 from .predictors.kernel_ridge import KernelRidgeHead
 from .replay import Replay
 from .setup import Setup, method
@@ -95,10 +97,12 @@ def er_lwf(
     lr: Positive = 0.023248,
     distill_weight: NonNegative = 0.51886,
     temperature: Positive = 1.22282,
-    teacher_every: Count = 238,
+    teacher_every: Count | None = None,
 ) -> Replay:
     "Replay with Learning without Forgetting (Li and Hoiem, 2016)."
-    loss = LwFLoss(setup.model, distill_weight, temperature, teacher_every)
+    loss = LwFLoss(
+        setup.model, distill_weight, temperature, teacher_every or setup.batches_per_task
+    )
     return Replay(setup, lr, loss, capturable=True)
 
 # %% ../../nbs/2_methods/35_methods.ipynb #3347a5a5
@@ -144,10 +148,15 @@ def scr(
 
 
 def ocm(
-    setup: Setup, *, lr: Positive = 1e-3, replay_size: ReplaySize = 64, teacher_every: Count = 238
+    setup: Setup,
+    *,
+    lr: Positive = 1e-3,
+    replay_size: ReplaySize = 64,
+    teacher_every: Count | None = None,
 ) -> Replay:
     "Mutual information maximisation, with Adam (Guo, Liu and Zhao, 2022)."
-    return Ocm(replace(setup, replay_size=replay_size), lr, teacher_every)
+    every = teacher_every or setup.batches_per_task
+    return Ocm(replace(setup, replay_size=replay_size), lr, every)
 
 
 def onpro(
@@ -155,10 +164,11 @@ def onpro(
     *,
     lr: Positive = 5e-4,
     replay_size: ReplaySize = 64,
-    first_task_batches: Count = 238,
+    first_task_batches: Count | None = None,
 ) -> Replay:
     "Online prototype learning, with Adam (Wei et al., 2023)."
-    return OnPro(replace(setup, replay_size=replay_size), lr, first_task_batches)
+    batches = first_task_batches or setup.batches_per_task
+    return OnPro(replace(setup, replay_size=replay_size), lr, batches)
 
 # %% ../../nbs/2_methods/35_methods.ipynb #106fe6a4
 Fisher = Literal["probe", "exact"]
@@ -185,7 +195,7 @@ def ocar(
     lr: Positive = 7.03e-4,
     ema: Rate = 0.1385,
     damping_growth: NonNegative = 3.67e-8,
-    classes_per_task: Positive = 5.0,
+    classes_per_task: Positive | None = None,
     fisher: Fisher = "probe",
     refresh_every: Count = 1,
 ) -> Replay:
@@ -201,7 +211,7 @@ def ocar_ace(
     ema: Rate = 0.0567,
     damping_growth: NonNegative = 5.70e-10,
     new_weight: Share = 0.591,
-    classes_per_task: Positive = 5.0,
+    classes_per_task: Positive | None = None,
     fisher: Fisher = "probe",
     refresh_every: Count = 1,
 ) -> Replay:
@@ -219,7 +229,7 @@ def ocar_derpp(
     damping_growth: NonNegative = 1.13e-8,
     logit_weight: NonNegative = 4.38e-4,
     label_weight: NonNegative = 1.876,
-    classes_per_task: Positive = 5.0,
+    classes_per_task: Positive | None = None,
     fisher: Fisher = "probe",
     refresh_every: Count = 1,
 ) -> Replay:
@@ -227,6 +237,31 @@ def ocar_derpp(
     curvature = Ocar(setup, lr, damping_growth, ema, classes_per_task, fisher, refresh_every)
     loss = partial(derpp_loss, logit_weight=logit_weight, label_weight=label_weight)
     return Replay(setup, lr, loss, curvature, store_logits=True, capturable=True)
+
+# %% ../../nbs/2_methods/35_methods.ipynb #bc684ad9
+def er_foof(
+    setup: Setup,
+    *,
+    lr: Positive = 0.1,
+    damping: Positive = 0.1,
+    ema: Rate = 0.1385,
+    refresh_every: Count = 1,
+) -> Replay:
+    "Replay, preconditioned by each layer's input factor alone (after Benzing, 2022)."
+    curvature = Ocar(setup, damping, 0, ema, fisher="forward-only", refresh_every=refresh_every)
+    return Replay(setup, lr, preconditioner=curvature, capturable=True)
+
+
+def er_ewc(
+    setup: Setup,
+    *,
+    lr: Positive = 0.059873,
+    penalty_weight: NonNegative = 0.01,
+    teacher_every: Count | None = None,
+) -> Replay:
+    "Replay with a Kronecker-factored Fisher as a penalty (after Kirkpatrick et al., 2017)."
+    loss = EWCLoss(setup, penalty_weight, teacher_every or setup.batches_per_task)
+    return Replay(setup, lr, loss)
 
 # %% ../../nbs/2_methods/35_methods.ipynb #66e2b69d
 def _with_adam(setup: Setup, weight_decay: float) -> Setup:
@@ -246,9 +281,9 @@ def er_mkd(
     return MomentumDistillation(_with_adam(setup, 0), lr, average_rate, distill_weight, temperature)
 
 
-def mose(setup: Setup, *, lr: Positive = 1e-3, classes_per_task: Positive = 5.0) -> Replay:
+def mose(setup: Setup, *, lr: Positive = 1e-3, classes_per_task: Positive | None = None) -> Replay:
     "Multi-level online sequential experts, with Adam (Yan et al., 2024)."
-    return Mose(_with_adam(setup, 1e-4), lr, classes_per_task)
+    return Mose(_with_adam(setup, 1e-4), lr, classes_per_task or setup.classes_per_task)
 
 # %% ../../nbs/2_methods/35_methods.ipynb #83375cd6
 _WIDEST_FACTOR = 2048  # inverting a wider one would take longer than many batches
@@ -262,7 +297,7 @@ def _plus(
     loss = partial(
         replay_distillation_loss, teacher=predictor.snapshot.average, weight=weight, slots=slots
     )
-    return Replay(setup, lr, loss, curvature, predictor=predictor, capturable=True)
+    return KernelReplay(setup, lr, loss, curvature, predictor=predictor, capturable=True)
 
 
 def er_plus(
@@ -288,7 +323,7 @@ def ocar_plus(
     lr: Positive = 1.4e-3,
     ema: Rate = 0.1385,
     damping_growth: NonNegative = 3.67e-8,
-    classes_per_task: Positive = 5.0,
+    classes_per_task: Positive | None = None,
     fisher: Fisher = "probe",
     refresh_every: Count = 10,
     average_rate: Rate = 0.01,
@@ -425,5 +460,5 @@ def _by_name(*methods: Callable[..., Learner]) -> dict[str, Callable[..., Learne
 
 IN_THE_PAPER = _by_name(iid, er, gdumb, agem, er_lwf, mir, rar, derpp, er_ace, scr, onpro, ocm, lpr)
 IN_THE_PAPER |= _by_name(ocar, ocar_derpp, ocar_ace)
-METHODS = IN_THE_PAPER | _by_name(er_mkd, mose)
+METHODS = IN_THE_PAPER | _by_name(er_foof, er_ewc, er_mkd, mose)
 METHODS |= _by_name(er_plus, ocar_plus, ocar_auto, er_max, ocar_max, ranpac, patch_ridge)

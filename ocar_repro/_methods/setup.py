@@ -5,8 +5,10 @@ __all__ = ['Setup', 'method']
 
 # %% ../../nbs/2_methods/02_setup.ipynb #c43a9bc3
 import inspect
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass, field
+from fractions import Fraction
 from typing import Any, TypeVar
 
 import torch
@@ -14,6 +16,7 @@ from torch import Tensor, nn
 
 from .._errors import UsageError
 from .buffer import Memory
+from .step_log import StepLog
 from .._nn.augment import Views
 from .._nn.engine import Engine
 from .._nn.networks import Classifier
@@ -26,17 +29,19 @@ class Setup:
     `model` is `model.features` followed by the linear `model.head`.
     `memory.draw(n)` gives inputs from the replay buffer, and their class indices.
     A batch gets `passes` steps, each with `replay_size` of them, if it has `min_batch` images.
+    `passes` may be a fraction, so `steps(batches)` says how many the next batch gets.
     `views.plain(images)` and `views.augmented(images, generator)` make the model's input.
     `generator(purpose)` makes a CPU generator from the run's seed and a name.
     `optimiser(parameters, lr)` makes the optimiser, if that is not plain SGD.
     `likelihood` is "gaussian" in a regression. `engine` holds the graphs and the precision.
-    `classes_per_task` is the mean over a run's stream, and 5 where the stream is not known.
+    `classes_per_task` and `batches_per_task` are means over a run's stream. Where the stream is
+    not known, they are those of Split-CIFAR100.
     """
 
     model: Classifier
     memory: Memory
     views: Views
-    passes: int
+    passes: float
     replay_size: int
     min_batch: int  # a smaller batch is stored, but gets no step
     generator: Callable[[str], torch.Generator]  # one for each purpose
@@ -45,6 +50,8 @@ class Setup:
     likelihood: str = "categorical"
     engine: Engine = field(default_factory=Engine)
     classes_per_task: float = 5.0
+    batches_per_task: int = 238
+    step_log: StepLog | None = None
 
     @property
     def device(self) -> torch.device:
@@ -54,6 +61,18 @@ class Setup:
     def evaluate(self, network: nn.Module, images: Tensor) -> Tensor:
         "What `network` gives for the unaugmented `images`, in eval mode."
         return self.engine.evaluate(network, images, self.views)
+
+    def steps(self, batches: int) -> int:
+        "The steps for the batch that follows this many. The first n get ⌈n × `passes`⌉ in all."
+        if isinstance(self.passes, int):
+            return self.passes
+        passes = Fraction(str(self.passes))  # as it was typed: the float 0.1 is over a tenth
+        return math.ceil((batches + 1) * passes) - math.ceil(batches * passes)
+
+    def log(self, **columns: float | Tensor) -> None:
+        "Add numbers to this step's row of the step log. Without a log, nothing happens."
+        if self.step_log:
+            self.step_log.add(columns)
 
 # %% ../../nbs/2_methods/02_setup.ipynb #f405a3eb
 _Build = TypeVar("_Build", bound=Callable[..., Any])

@@ -21,12 +21,14 @@ from ocar_repro._report.summary import Record, Row, Table, describe, grouped
 from ocar_repro.plots import method_color
 
 _NOT_ABLATED = {"benchmark", "method", "method_code", "seed", "eval", "mixed_tasks", "class_order"}
+_NOT_ABLATED |= {"online_accuracy"}
 # A value that a run derives from the varied one, such as Adam's rate, does not keep runs apart.
 _DERIVED = {
     "optimizer": {"lr"},
     "input_size": {"image_size"},
     "blurry": {"order"},
     "network": {"image_size"},
+    "memory_mb": {"memory_size"},
 }
 _MOST_LINES = 10
 
@@ -48,7 +50,7 @@ def _config(record: Record) -> Record:
 
 def _other_settings(record: Record, key: str) -> Record:
     "What must agree between the runs on one line of the ablation of `key`."
-    free = {key, "seed", "eval", "mixed_tasks", *_DERIVED.get(key, ())}
+    free = {key, "seed", "eval", "online_accuracy", "mixed_tasks", *_DERIVED.get(key, ())}
     if key not in TASK_KNOWLEDGE:
         free |= TASK_KNOWLEDGE
     stop = None if record["tasks"] == record["config"]["tasks"] else record["tasks"]

@@ -134,7 +134,7 @@ def draw_gap(table: Table, figure: Figure) -> None:
 
 
 def draw_costs(table: Table, figure: Figure) -> None:
-    "Acc against the training time, the processor time and the memory footprint."
+    "Acc against the training time, the processor time, the FLOPs and the memory footprint."
     table = _best_rows(table, _MOST_CURVES)
     labels = legend_labels(row.label for row in table.rows)
     costs = table.filled_columns(COSTS) or list(COSTS)

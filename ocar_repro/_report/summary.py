@@ -44,6 +44,7 @@ COLUMNS = {
     "WC-Acc ≤, sparse": ("wc_acc", ("sparse",)),
     "WC-Acc ≤, task ends": ("wc_acc", ("tasks",)),
     "Probed Acc": ("probed_acc", SCHEDULES),
+    "Online Acc": ("online_acc", SCHEDULES),
     "A last": ("a_last", SCHEDULES),
     "A auc": ("a_auc", SCHEDULES),
 }
@@ -54,6 +55,7 @@ TRANSFER = {
 COSTS = {
     "Training (s)": ("train_seconds", SCHEDULES),
     "Processor (s)": ("train_cpu_seconds", SCHEDULES),
+    "Training (GFLOPs)": ("train_gflops", SCHEDULES),
     "Kept (MB)": ("kept_mb", SCHEDULES),
 }
 MEASURES = COLUMNS | TRANSFER | COSTS
@@ -66,6 +68,7 @@ _TABLE_SETTINGS = [
     "batch_size",
     "validation",
     "memory_size",
+    "memory_mb",
     "short_batch",
     "network",
     "augment",
@@ -199,13 +202,18 @@ def describe(settings: Mapping[str, Any]) -> str:
 
 
 def _row_settings(record: Record) -> Record:
-    ignored = {"seed", "eval", *_TABLE_SETTINGS}
+    ignored = {"seed", "eval", "online_accuracy", *_TABLE_SETTINGS}
     return {key: value for key, value in record["config"].items() if key not in ignored}
 
 
+def _table_settings(config: Record) -> list[str]:
+    "Under one memory budget, each method has a buffer of its own size."
+    return [key for key in _TABLE_SETTINGS if key != "memory_size" or "memory_mb" not in config]
+
+
 def _table_key(record: Record) -> list[Any]:
-    settings = [record["config"].get(key) for key in _TABLE_SETTINGS]
-    return [record["benchmark"], record["data"], record["tasks"], *settings]
+    settings = {key: record["config"].get(key) for key in _table_settings(record["config"])}
+    return [record["benchmark"], record["data"], record["tasks"], settings]
 
 
 @cache
@@ -227,6 +235,7 @@ def differing_settings(benchmark: str, rows: list[Row]) -> dict[str, list[str]]:
         config = row.records[0].get("config", {}) if row.records else {}
         configs.append(_defaults(benchmark, row.method) | config)
     names = [*asdict(Protocol()), *USUAL_EXTRAS]
+    names.remove("online_accuracy")  # it changes no training
     settings = {name: [str(config.get(name, "")) for config in configs] for name in names}
     return {name: values for name, values in settings.items() if len(set(values)) > 1}
 
@@ -308,7 +317,7 @@ def _table(records: list[Record]) -> Table:
     defaults = _default_protocol(first["benchmark"])
     changed = {
         key: config[key]
-        for key in _TABLE_SETTINGS
+        for key in _table_settings(config)
         if key != "tasks" and key in config and config[key] != defaults.get(key)
     }
     has_all_tasks = first["tasks"] == config["tasks"] == defaults.get("tasks")
@@ -341,6 +350,8 @@ class _Usable(BaseModel, strict=True, allow_inf_nan=False):
     probed_acc: float | None
     train_seconds: float | None = None
     train_cpu_seconds: float | None = None
+    train_flops: int | None = None
+    online_acc: float | None = None
     kept_mb: float | None = None
     test_accuracy: list[list[float]]
     network_code: str | None = None
@@ -363,6 +374,8 @@ def _read(path: Path) -> Record | None:
     try:
         record = read_result(path)
         _Usable.model_validate(record)
+        if record.get("train_flops") is not None:
+            record["train_gflops"] = record["train_flops"] / 1e9
         if record["eval"] in SCHEDULES:
             return record | {"config": _with_versions(record, path), "path": str(path.parent)}
         reason = f"{path} has the unknown schedule {record['eval']!r}"

@@ -100,7 +100,7 @@ def our_contenders(
     y = labels.to(device)
 
     def bare(*_: Tensor) -> None:
-        for _pass in range(setup.passes):
+        for _pass in range(setup.steps(0)):
             setup.model.zero_grad()
             F.cross_entropy(setup.model(x)[:, :classes], y).backward()
 

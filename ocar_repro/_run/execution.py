@@ -5,6 +5,7 @@ effect between two batches, after a checkpoint.
 """
 
 import sys
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
@@ -19,9 +20,10 @@ from ocar_repro._build.digests import network_digest
 from ocar_repro._gpu.fleet import DeviceFailure, Steps, require_working, round_robin
 from ocar_repro._gpu.precision import cuda_settings
 from ocar_repro._gpu.streams import on_stream, own_stream
+from ocar_repro._methods.step_log import StepLog
 from ocar_repro._run.code_versions import earlier_digests, warn_if_unknown, warn_of_earlier_digest
 from ocar_repro._run.experiment import Experiment
-from ocar_repro._run.records import RunFolder, as_it_began
+from ocar_repro._run.records import RunFolder, as_it_began, stored_buffer_size
 from ocar_repro._run.request import Request, is_path, load_data
 from ocar_repro._run.result import summarise
 from ocar_repro._run.resuming import resume
@@ -68,11 +70,20 @@ def _build(request: Request, loaded: _Loaded) -> _OpenRun:
     key = repr((config.benchmark, config.options, source, request.device))
     with interruptible():  # a download, or frozen features, can take long
         if key not in loaded:
-            dataset = load_data(config, request.data, request.test_data)
+            dataset = load_data(config, request.data, request.test_data, request.validation_data)
             loaded[key] = on_device(dataset, request.device), dataset.describe()
         dataset, description = loaded[key]
         experiment = Experiment(
-            config, dataset, request.device, request.stop, request.network, graphs=request.graphs
+            config,
+            dataset,
+            request.device,
+            request.stop,
+            request.network,
+            graphs=request.graphs and not request.log_steps,
+            step_log=StepLog() if request.log_steps else None,
+            buffer_size=stored_buffer_size(config, request.out.expanduser())
+            if request.out
+            else None,
         )
     if request.on_evaluation:
         experiment.listeners.append(request.on_evaluation)
@@ -106,8 +117,15 @@ def _opened(request: Request, loaded: _Loaded) -> Iterator[_OpenRun]:
             warn_if_unknown(run.identity)
             if run.folder.is_unverified:
                 warn_of_earlier_digest(run.folder.path)
+            progress = run.experiment.progress
+            has_begun = progress.batches or run.stored_result
+            if request.log_steps and has_begun and not run.folder.steps_path.exists():
+                warnings.warn(
+                    f"{run.folder.path} began without a step log: its earlier steps have no rows",
+                    stacklevel=2,
+                )
             if request.tensorboard and not run.stored_result:
-                logs = logging_to(run.folder.path / "tensorboard", run.experiment.progress.batches)
+                logs = logging_to(run.folder.path / "tensorboard", progress.batches)
                 run.experiment.listeners.append(held.enter_context(logs))
         yield run
 

@@ -1,5 +1,6 @@
 """The training loop, built from a configuration and a data set, and its state for a checkpoint."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -17,12 +18,17 @@ from ocar_repro._build.fingerprint import compute_alike
 from ocar_repro._build.frozen import encoded
 from ocar_repro._build.trainer import Trainer
 from ocar_repro._gpu.host import upload
+from ocar_repro._methods.step_log import StepLog
+from ocar_repro._run.budget import affordable_buffer_size, with_buffer_size
 from ocar_repro._run.sizes import on_device, require_room
 from ocar_repro._run.stream import settle
 
 
 class Experiment(TrainingLoop):
-    "One method on one stream, up to task `stop`. If not `tested`, test scores are NaN."
+    """One method on one stream, up to task `stop`. If not `tested`, test scores are NaN.
+
+    Under `memory_mb`, a run that goes on passes the `buffer_size` that it began with.
+    """
 
     trainer: Trainer
 
@@ -35,6 +41,8 @@ class Experiment(TrainingLoop):
         network: Network | None = None,
         tested: bool = True,
         graphs: bool = False,
+        step_log: StepLog | None = None,
+        buffer_size: int | None = None,
     ) -> None:
         config, tasks = settle(config, dataset, stop)
         is_ours = network is None and config.network is None
@@ -42,7 +50,13 @@ class Experiment(TrainingLoop):
         shape = tuple(dataset.train_inputs.shape[1:])
         dtype = dataset.train_inputs.dtype
         setup = build_setup(config, shape, len(dataset.classes), device, dtype, network, graphs)
-        trainer = Trainer(config, setup, is_ours)
+        if config.extras.memory_mb:
+            if buffer_size is None:
+                rows = torch.cat(tasks[0].batches)
+                buffer_size = affordable_buffer_size(config, setup, dataset, rows)
+            config, setup = with_buffer_size(config, setup, buffer_size)
+            require_room(config, dataset, device, is_our_network=is_ours)
+        trainer = Trainer(config, replace(setup, step_log=step_log), is_ours)
         if dtype == torch.long:
             _validate_tokens(dataset, trainer)
         if trainer.encoder:
@@ -55,6 +69,7 @@ class Experiment(TrainingLoop):
             tested=tested,
             is_mixed="mixed_tasks" in config.options,
             label_delay=config.extras.label_delay,
+            scores_online=tested and _scores_online(config),
             schedule=config.eval,
             is_blurry=bool(config.extras.blurry),
         )
@@ -87,6 +102,11 @@ class Experiment(TrainingLoop):
         return linear_probe_accuracy(
             self, setup.model.features, setup.views, self.config.seed, setup.engine.half
         )
+
+
+def _scores_online(config: Config) -> bool:
+    "It costs a prediction for each batch, which for some methods is more than their training."
+    return config.eval == "every" or config.extras.is_harder or config.extras.online_accuracy
 
 
 def _validate_tokens(dataset: Dataset, trainer: Trainer) -> None:

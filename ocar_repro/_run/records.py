@@ -65,19 +65,27 @@ def load_runs(folder: str | os.PathLike[str]) -> pd.DataFrame:
     return runs.reindex(columns=columns).astype(dict.fromkeys(METRICS, float))
 
 
-def as_it_began(config: Config, path: Path) -> Config:
-    "`config`, with any earlier default that the run in the folder `path` began under."
-    if config.method.name not in EARLIER_DEFAULTS:
-        return config
+def _stored_in(path: Path) -> dict[str, Any] | None:
     result = path / "result.json"
     checkpoint = path / "checkpoint.pt"
     with suppress(OSError, UsageError):  # `RunFolder` will say what is wrong with it
         if result.exists():
-            stored = read_result(result)
-        else:
-            stored = as_checkpoint(checkpoint, load_tensors(checkpoint))
-        return config.continuing(stored["config"], stored.get("given", ()))
-    return config
+            return read_result(result)
+        return as_checkpoint(checkpoint, load_tensors(checkpoint))
+    return None
+
+
+def as_it_began(config: Config, path: Path) -> Config:
+    "`config`, with any earlier default that the run in the folder `path` began under."
+    stored = _stored_in(path) if config.method.name in EARLIER_DEFAULTS else None
+    return config.continuing(stored["config"], stored.get("given", ())) if stored else config
+
+
+def stored_buffer_size(config: Config, path: Path) -> int | None:
+    "The buffer's size that `memory_mb` gave the run in the folder `path`, if it has begun."
+    stored = _stored_in(path) if config.extras.memory_mb else None
+    has_begun = stored and stored.get("progress", {}).get("batches") != 0
+    return stored["config"]["memory_size"] if stored and has_begun else None
 
 
 class RunFolder:
@@ -97,6 +105,7 @@ class RunFolder:
         self.result_path = path / "result.json"
         self.checkpoint_path = path / "checkpoint.pt"
         self.curve_path = path / "curve.csv"
+        self.steps_path = path / "steps.csv"
 
     def has_whole_curve(self, tasks: int) -> bool:
         "Whether the stored curve reaches the end of task `tasks`."
@@ -122,6 +131,8 @@ class RunFolder:
         # A setting that a later version adds must not make earlier runs foreign.
         ours = with_usual_values(self.identity["config"])
         theirs = with_usual_values(stored["config"] | stored.get("continued_with", {}))
+        if ours["memory_mb"]:  # which decides it
+            del ours["memory_size"]
         reasons = [
             f"{key} is {theirs[key]}, not {value}"
             for key, value in ours.items()

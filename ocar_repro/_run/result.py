@@ -11,8 +11,8 @@ from ocar_repro._benchmarks.metrics import average_anytime_accuracy, transfer, w
 from ocar_repro._build.formats import RESULT_FORMAT
 from ocar_repro._nn.inference import backend
 from ocar_repro._run import machine
+from ocar_repro._run.budget import footprint
 from ocar_repro._run.experiment import Experiment
-from ocar_repro._run.sizes import kept_bytes
 
 
 def _engine(experiment: Experiment, fleet: int) -> dict[str, Any]:
@@ -55,6 +55,7 @@ def summarise(
         "wc_acc": worst_case_accuracy(curve) if anytime else None,
         "wc_acc_is_upper_bound": config.eval != "every",
         "probed_acc": probed,
+        "online_acc": experiment.online_accuracy(),
         "a_last": experiment.pooled_accuracy() if config.extras.blurry else None,
         "a_auc": fmean(done.pooled_accuracy) if done.pooled_accuracy else None,
         **transfer(done.test_accuracy),
@@ -64,7 +65,7 @@ def summarise(
         "eval_seconds": done.eval_seconds,
         "probe_seconds": time.perf_counter() - started if probe else None,
         "peak_memory_mb": machine.peak_memory_mb(),
-        "kept_mb": kept_bytes(experiment.learner, experiment.trainer.encoder) / 1e6,
+        "kept_mb": footprint(experiment.trainer) / 1e6,
         **identity,
         "versions": machine.versions(),
         "hardware": machine.hardware(experiment.device),

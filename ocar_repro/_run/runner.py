@@ -25,6 +25,7 @@ def run(
     seed: int = 0,
     data: Any = None,
     test_data: Any = None,
+    validation_data: Any = None,
     network: Network | str | None = None,
     out: str | os.PathLike[str] | None = None,
     stop_after_task: int | None = None,
@@ -37,6 +38,7 @@ def run(
     graphs: bool = False,
     on_evaluation: Callable[[dict[str, Any]], object] | None = None,
     tensorboard: bool = False,
+    log_steps: bool = False,
 ) -> dict[str, Any]:
     """Train `method` on `benchmark`, and return what `result.json` holds.
 
@@ -45,8 +47,10 @@ def run(
         method: A name from `ocar methods`, "file.py:function", or your own function.
         seed: Fixes the stream, the first weights and every random draw.
         data: A folder or a CSV file; a pair (x, y), or a Dataset, DataLoader or iterator of those;
-            or a list of such data, one for each task.
+            or a list of such data, one for each task. Or "file.py:function", which returns such
+            data, or a dict of `data`, `test_data` and `validation_data`.
         test_data: Like `data`. Without it, a fifth of each class is held out.
+        validation_data: Like `data`. Without it, the share `validation` of each task is held out.
         network: A module that ends in a Linear, which is copied. Or a function from the number
             of classes to such a module, which is trained in place. Or "timm:NAME" or
             "file.py:function", which also set the images' size and normalisation.
@@ -62,6 +66,7 @@ def run(
         on_evaluation: Called after each evaluation with a dict of its `split` ("validation" or
             "test"), `batch`, `task`, mean `accuracy` and `task_accuracy`, in percent.
         tensorboard: Log each evaluation to the folder `tensorboard` in `out`.
+        log_steps: Measure each gradient step, and log it to `steps.csv` in `out`.
 
     Example:
 
@@ -77,6 +82,8 @@ def run(
     place = choose_device(device)
     if tensorboard:
         require_tensorboard(out)
+    if log_steps and out is None:
+        raise UsageError("log_steps writes into the run's folder: pass out")
     if not (on_evaluation is None or callable(on_evaluation)):
         raise UsageError(f"on_evaluation must be a function, not {on_evaluation!r:.60}")
     stop = None if stop_after_task is None else checked("stop_after_task", stop_after_task, Tasks)
@@ -86,6 +93,7 @@ def run(
         place,
         data=data,
         test_data=test_data,
+        validation_data=validation_data,
         network=None if isinstance(network, str) else network,
         out=None if out is None else Path(out),
         stop=stop,
@@ -94,6 +102,7 @@ def run(
         graphs=graphs,
         on_evaluation=on_evaluation,
         tensorboard=tensorboard,
+        log_steps=log_steps,
     )
     with machine.computing(threads):
         return run_alone(request)

@@ -35,8 +35,9 @@ def _count_tasks(config: Config, dataset: Dataset) -> int:
 def _task_knowledge(config: Config, dataset: Dataset, stream: list[Task]) -> dict[str, float]:
     "The stream's mean for each hyperparameter that is knowledge about tasks."
     protocol = config.protocol
-    samples = round(len(dataset.train_labels) / len(stream))  # the same for every seed
-    trained = samples - round(protocol.validation * samples)
+    own = dataset.validation_rows
+    samples = round((len(dataset.train_labels) - own) / len(stream))  # the same for every seed
+    trained = samples if own else samples - round(protocol.validation * samples)
     kept = float(long_tail(len(dataset.classes), config.extras.imbalance).mean())
     batches = max(1, math.ceil(kept * trained / protocol.batch_size))
     if config.extras.blurry and not dataset.domains:  # each task has a little of many classes
@@ -54,6 +55,10 @@ def settle(config: Config, dataset: Dataset, stop: int | None) -> tuple[Config, 
     if stop and stop > protocol.tasks:
         raise UsageError(f"bad value stop_after_task={stop}: the stream has {protocol.tasks} tasks")
     extras = config.extras
+    if extras.memory_mb and "memory_size" in config.given:
+        raise UsageError("memory_mb decides the buffer's size, so memory_size cannot be set too")
+    if dataset.validation_rows and "validation" in config.given:
+        raise UsageError("with validation_data nothing is held out, so validation cannot be set")
     if dataset.is_ordered and "order" not in config.given - config.hyperparameters.keys():
         is_rearranged = extras.blurry or (extras.class_order and not dataset.domains)
         if not is_rearranged:
@@ -77,7 +82,12 @@ def settle(config: Config, dataset: Dataset, stop: int | None) -> tuple[Config, 
         name: value if name in config.given else knowledge.get(name, value)
         for name, value in config.hyperparameters.items()
     }
-    config = replace(config, hyperparameters=values, classes_per_task=knowledge["classes_per_task"])
+    config = replace(
+        config,
+        hyperparameters=values,
+        classes_per_task=knowledge["classes_per_task"],
+        batches_per_task=int(knowledge["teacher_every"]),
+    )
     stream = stream[:stop]
     if extras.label_delay >= (batches := sum(len(task.batches) for task in stream)):
         raise UsageError(

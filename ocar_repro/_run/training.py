@@ -8,8 +8,10 @@ from tqdm import tqdm
 
 from ocar_repro._gpu.fleet import Steps
 from ocar_repro._methods.unsaved import changed_since, unsaved_message
+from ocar_repro._run.budget import require_within_budget
 from ocar_repro._run.experiment import Experiment
 from ocar_repro._run.records import RunFolder
+from ocar_repro._run.step_file import StepFile
 
 _CHECKPOINT_SECONDS = 60
 
@@ -43,6 +45,7 @@ class _Checkpointer:
                 learner, progress, blueprint=model_spec, unsaved=self.unsaved
             )
         self.saved_at = time.monotonic()
+        require_within_budget(experiment.trainer, experiment.progress.batches)
 
 
 def train(experiment: Experiment, folder: RunFolder | None, shows_progress: bool) -> Steps:
@@ -53,6 +56,8 @@ def train(experiment: Experiment, folder: RunFolder | None, shows_progress: bool
     """
     checkpointer = _Checkpointer(experiment, folder)
     progress = experiment.progress
+    log = experiment.setup.step_log
+    steps = StepFile(folder.steps_path, progress.logged_steps) if folder and log else None
     with tqdm(
         desc=experiment.config.method.name,
         total=experiment.starts[-1],
@@ -64,6 +69,9 @@ def train(experiment: Experiment, folder: RunFolder | None, shows_progress: bool
             checkpointer.save()
             while not experiment.is_finished:
                 experiment.advance()
+                if log and steps and (rows := log.take()):
+                    steps.append(rows, progress.batches, progress.logged_steps + 1)
+                    progress.logged_steps += len(rows)
                 scores = progress.test_accuracy
                 if scores and scores[-1]:
                     status = f"Acc {fmean(scores[-1]):.1f} after task {len(scores)}"

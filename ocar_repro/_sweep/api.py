@@ -67,8 +67,8 @@ def sweep(
         options: Any other arguments of `run`, such as `benchmark`, `data` or `network`.
     """
     _require_lists(methods=methods, seeds=seeds, tuned=tuned)
-    _require_rereadable(options.get("data"))
-    _require_rereadable(options.get("test_data"))
+    for split in ("data", "test_data", "validation_data"):
+        _require_rereadable(options.get(split))
     seeds = [checked("seed", seed, Seed) for seed in islice(seeds, grid.MOST_SEEDS + 1)]
     if not methods or not 0 < len(seeds) <= grid.MOST_SEEDS:
         raise UsageError(f"a sweep needs a method, and from 1 to {grid.MOST_SEEDS:,} seeds")
@@ -102,6 +102,7 @@ def tune(
     benchmark: str | None = None,
     data: Any = None,
     test_data: Any = None,
+    validation_data: Any = None,
     network: Network | str | None = None,
     set: Settings = None,
     device: str | torch.device | None = None,
@@ -130,7 +131,7 @@ def tune(
     with machine.computing(None if threads is None else checked("threads", threads, Workers)):
         _, values = tuning.tune(
             config,
-            load_data(config, data, test_data),
+            load_data(config, data, test_data, validation_data),
             place,
             space=space,
             tasks=stop,

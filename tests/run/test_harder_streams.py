@@ -114,3 +114,43 @@ def test_an_impossible_stream_is_refused(changes, cause):
 def test_an_online_learner_s_stream_is_the_user_s():
     with pytest.raises(UsageError, match="a run's stream"):
         OnlineLearner(torch.nn.Linear(2, 1), label_noise=0.1)
+
+
+class LastLabel(Oracle):
+    """It predicts the first label of the latest batch that it has learnt."""
+
+    def observe(self, inputs, labels):
+        self.batches.append((inputs[:, 0].long(), labels))
+
+    def predict(self, inputs):
+        return self.batches[-1][1][:1].expand(len(inputs))
+
+
+@pytest.mark.parametrize("changes", [{"online_accuracy": True}, {"label_noise": 0.3}])
+def test_the_online_accuracy_scores_each_batch_before_it_is_learnt(changes):
+    made = []
+
+    def method(setup):
+        made.append(LastLabel())
+        return made[-1]
+
+    result = run(method=method, data=DATA, set=changes, **QUICK)
+    clean, given = zip(*made[-1].batches, strict=True)
+    hits = sum(int((now == before[0]).sum()) for now, before in zip(clean[1:], given, strict=False))
+    assert result["online_acc"] == pytest.approx(100 * hits / sum(map(len, clean)))
+
+
+def test_late_labels_cost_the_online_accuracy_its_first_batches():
+    result, rows, _ = taught()
+    assert result["online_acc"] == pytest.approx(100 * (1 - 10 / len(rows)))
+    assert taught(label_delay=3)[0]["online_acc"] == pytest.approx(100 * (1 - 40 / len(rows)))
+
+
+def test_the_online_accuracy_resumes_and_changes_no_training(tmp_path):
+    options = {"benchmark": "digits", "method": "er"} | QUICK
+    plain = run(**options)
+    whole = run(**options, set={"online_accuracy": True})
+    for stop in (2, None):
+        resumed = run(**options, set={"online_accuracy": True}, out=tmp_path, stop_after_task=stop)
+    assert plain["online_acc"] is None and 80 < whole["online_acc"] == resumed["online_acc"]
+    assert plain["test_accuracy"] == whole["test_accuracy"]

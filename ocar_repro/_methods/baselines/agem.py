@@ -7,7 +7,7 @@ __all__ = ['ProjectedReplay']
 import torch
 from torch import Tensor
 
-from ..replay import Replay, augmented, cross_entropy
+from ..replay import Replay, augmented, step_on
 
 # %% ../../../nbs/2_methods/09_agem.ipynb #e0c053f7
 class ProjectedReplay(Replay):
@@ -16,10 +16,12 @@ class ProjectedReplay(Replay):
     def compute_gradients(self, images: Tensor, labels: Tensor, first_pass: bool) -> Tensor:
         old = self.draw_replay(images, labels)
         if len(old.labels):
-            cross_entropy(self, augmented(self, old.images), old.labels).backward()
+            self.loss(step_on(self, augmented(self, old.images), old.labels)).backward()
         references = [parameter.grad for parameter in self.trained_parameters()]
         self.setup.model.zero_grad()
-        loss = cross_entropy(self, augmented(self, images), labels)
+        step = step_on(self, augmented(self, images), labels)
+        loss = self.loss(step)
+        self.observe_step(step, first_pass)
         loss.backward()
         pairs = [
             (parameter.grad, r)
@@ -32,4 +34,5 @@ class ProjectedReplay(Replay):
             opposed = overlap.clamp(max=0) / length.clamp(min=1e-30)
             for g, r in pairs:
                 g.addcmul_(r, opposed, value=-1)
+        self.precondition()
         return loss

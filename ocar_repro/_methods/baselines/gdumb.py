@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..growth import grow
-from ..replay import Replay, augmented, cross_entropy
+from ..replay import Replay, augmented, step_on
 from ..setup import Setup
 from ..._nn.networks import copy_of
 
@@ -20,6 +20,7 @@ class GDumb(Replay):
     "GDumb: only stores the stream, and trains from scratch on the buffer to predict."
 
     saved = ("initial", "epoch")
+    replaceable = ("loss", "buffer_policy")  # each fit starts afresh, which the others do not
     scored_at_end_only = True
 
     def __init__(self, setup: Setup, lr: float, epochs: int, batch_size: int) -> None:
@@ -61,9 +62,10 @@ class GDumb(Replay):
         return total
 
     def fit_batch(self, images: Tensor, labels: Tensor) -> Tensor:
-        loss = cross_entropy(self, augmented(self, images), labels)
-        loss.backward()
-        self.update_weights()
+        with self._logged(images, labels):
+            loss = self.loss(step_on(self, augmented(self, images), labels))
+            loss.backward()
+            self.update_weights()
         return loss.detach()
 
     def class_scores(self, images: Tensor) -> Tensor:

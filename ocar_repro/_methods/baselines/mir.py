@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..buffer import Drawn
-from ..replay import Replay, augmented, cross_entropy
+from ..replay import Replay, augmented, step_on
 from ..setup import Setup
 
 # %% ../../../nbs/2_methods/10_mir.ipynb #9332191a
@@ -51,11 +51,17 @@ class InterferedReplay(Replay):
         return memory.fetch(choose)
 
     def compute_gradients(self, images: Tensor, labels: Tensor, first_pass: bool) -> Tensor:
-        loss = cross_entropy(self, augmented(self, images), labels)
+        step = step_on(self, augmented(self, images), labels)
+        loss = self.loss(step)
+        self.observe_step(step, first_pass)
         loss.backward()
         old = self.draw_replay(images, labels)
-        if not len(old.labels):
-            return loss
+        if len(old.labels):
+            loss = loss + self._replay_the_worst(old)
+        self.precondition()
+        return loss
+
+    def _replay_the_worst(self, old: Drawn) -> Tensor:
         x = augmented(self, old.images)
         with torch.no_grad():
             now, ahead = (
@@ -63,6 +69,6 @@ class InterferedReplay(Replay):
                 for network in (self.setup.model, look_ahead(self.setup.model, self.lr))
             )
         worst = (ahead - now).topk(self.size).indices
-        replayed = cross_entropy(self, x[worst], old.labels[worst])
+        replayed = self.loss(step_on(self, x[worst], old.labels[worst]))
         replayed.backward()
-        return loss + replayed
+        return replayed

@@ -5,12 +5,11 @@ __all__ = ['MomentumDistillation']
 
 # %% ../../../nbs/2_methods/18_mkd.ipynb #e2586f5a
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from .distortions import grey, jitter, resized_crop, sometimes
 from ..growth import grow
-from ..losses import distillation_loss
+from ..losses import Step, distillation_loss
 from ..replay import Replay
 from ..setup import Setup
 from ..._nn.networks import copy_of
@@ -44,15 +43,17 @@ class MomentumDistillation(Replay):
         old = self.draw_replay(images, labels)
         model = self.setup.model
         seen = self.classes_seen()
+        new = len(labels)
         images = torch.cat([images, old.images])
         labels = torch.cat([labels, old.labels])
         view = self.strongly_augmented(images)
-        logits = [model(x)[:, :seen] for x in (view, self.setup.views.plain(images))]
+        outputs = [model(x) for x in (view, self.setup.views.plain(images))]
+        logits = [z[:, :seen] for z in outputs]
         teacher_logits = self.teacher(view)[:, :seen]
         divergence = sum(distillation_loss(z, teacher_logits, self.temperature) for z in logits) / 2
-        loss = F.cross_entropy(logits[0], labels) + self.weight * self.temperature**2 * divergence
-        loss.backward()
-        return loss
+        step = Step(logits[0], labels, new, seen, view, all_logits=outputs[0])
+        loss = self.loss(step) + self.weight * self.temperature**2 * divergence
+        return self.backward_pass(step, loss, first_pass)
 
     @torch.no_grad()
     def update_weights(self) -> None:
@@ -66,6 +67,8 @@ class MomentumDistillation(Replay):
 
     @torch.no_grad()
     def class_scores(self, images: Tensor) -> Tensor:
+        if self._predictor:
+            return super().class_scores(images)
         blend = copy_of(self.setup.model)
         for ours, theirs in zip(blend.parameters(), self.teacher.parameters(), strict=True):
             if ours.requires_grad:

@@ -48,6 +48,7 @@ class RotationReplay(Replay):
     "What OCM and OnPro share."
 
     saved: ClassVar[tuple[str, ...]] = ("projection", "adam")
+    replaceable = ("buffer_policy", "predictor")  # its loss is not one of the logits
 
     def __init__(self, setup: Setup, lr: float, capturable: bool = False) -> None:
         shape = setup.memory.images.shape

@@ -40,6 +40,7 @@ class ProjectedRidge(Replay):
     "RanPAC: ridge regression on random projections of frozen features."
 
     saved = ("classifier",)
+    replaceable = ()  # it takes no step, and stores no sample
 
     def __init__(self, setup: Setup, projections: int, ridge: float) -> None:
         super().__init__(replace(setup, passes=0), lr=0.0)

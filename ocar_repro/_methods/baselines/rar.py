@@ -12,7 +12,9 @@ from torch import Tensor
 
 from ..._errors import UsageError
 from .mir import look_ahead
-from ..replay import Replay, augmented, cross_entropy
+from ..buffer import Drawn
+from ..losses import Step
+from ..replay import Replay, augmented, step_on
 from ..setup import Setup
 
 # %% ../../../nbs/2_methods/11_rar.ipynb #e219d648
@@ -61,14 +63,19 @@ class AdversarialReplay(Replay):
 
     def compute_gradients(self, images: Tensor, labels: Tensor, first_pass: bool) -> Tensor:
         step = self.forward_pass(images, labels, self.draw_replay(images, labels))
-        loss = self.backward_pass(step, self.loss(step), first_pass)
-        if step.new == len(step.labels):
-            return loss
-        old = self.draw_replay(images, labels)
+        loss = self.loss(step)
+        self.observe_step(step, first_pass)
+        loss.backward()
+        if step.new < len(step.labels):
+            loss = loss + self._replay_attacked(step, self.draw_replay(images, labels))
+        self.precondition()
+        return loss
+
+    def _replay_attacked(self, step: Step, old: Drawn) -> Tensor:
         batch = (augmented(self, old.images), old.labels)
         others = (step.inputs, step.labels)
         ahead = look_ahead(self.setup.model, self.look_ahead_lr)
         x = attack(lambda x: ahead(x)[:, : step.classes], batch, others, *self.strength)
-        attacked = self.weight * cross_entropy(self, x, old.labels)
+        attacked = self.weight * self.loss(step_on(self, x, old.labels))
         attacked.backward()
-        return loss + attacked
+        return attacked

@@ -28,6 +28,7 @@ class ContrastiveReplay(Replay):
     "SCR: a supervised contrastive loss, and a nearest-class-mean classifier."
 
     saved: ClassVar[tuple[str, ...]] = ("projection",)
+    replaceable = ("buffer_policy", "predictor")  # its loss is not one of the logits
 
     def __init__(self, setup: Setup, lr: float, temperature: float) -> None:
         if setup.memory.images.ndim != 4:
@@ -62,6 +63,9 @@ class ContrastiveReplay(Replay):
         return F.normalize(features)
 
     def class_scores(self, images: Tensor) -> Tensor:
+        if self._predictor:
+            return super().class_scores(images)
+
         def unit_features(images: Tensor) -> Tensor:
             return F.normalize(self.evaluate_network(self.reader, images), dim=-1)
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from ..._curvature.kfac import KFAC
 from ..._gpu.host import on_host
@@ -119,6 +120,9 @@ class Ocar(Factorising, OCARPreconditioner):
         if gap := self.schedule.gap(classes, every):
             self.kfac.ema = 1 - (1 - self.ema) ** gap or self.ema
         return bool(gap)
+
+    def step_columns(self, change: dict[str, Tensor]) -> dict[str, Any]:
+        return {"kfac_kl": self.kfac.quadratic(change) / 2}
 
     def state_dict(self) -> dict[str, Any]:
         counters = self.schedule.state_dict() | {"steps": self.steps}

@@ -88,6 +88,9 @@ class TrustRegionOcar(Factorising):
         longest = (self.trust / torch.stack(products).sum().clamp(min=1e-20)).sqrt()
         torch._foreach_mul_(directions, self.error.square().minimum(longest / self.lr))
 
+    def step_columns(self, change: dict[str, Tensor]) -> dict[str, Any]:
+        return {"kfac_kl": self.kfac.quadratic(change) / 2}
+
     def state_dict(self) -> dict[str, Any]:
         counters = self.schedule.state_dict() | {"batches": self.batches}
         return {"kfac": self.kfac.state_dict(), "error": self.error, "counters": counters}
