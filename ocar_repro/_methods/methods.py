@@ -256,7 +256,7 @@ def er_ewc(
     setup: Setup,
     *,
     lr: Positive = 0.059873,
-    penalty_weight: NonNegative = 0.01,
+    penalty_weight: NonNegative = 0.1,
     teacher_every: Count | None = None,
 ) -> Replay:
     "Replay with a Kronecker-factored Fisher as a penalty (after Kirkpatrick et al., 2017)."

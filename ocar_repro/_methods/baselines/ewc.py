@@ -41,7 +41,10 @@ class EWCLoss(Part):
             return replay_loss(step)
         pairs = zip(self.setup.model.named_parameters(), self.anchor.parameters(), strict=True)
         drift = {name: p - old.detach() for (name, p), old in pairs if p.requires_grad}
-        return replay_loss(step) + self.weight / 2 * self.kfac.quadratic(drift)
+        # `quadratic` would give the same value and gradient, but by two products with F.
+        pull = self.kfac.matvec({name: d.detach() for name, d in drift.items()})
+        penalty = sum(((d - d.detach() / 2) * pull[name]).sum() for name, d in drift.items())
+        return replay_loss(step) + self.weight * penalty
 
     def networks(self) -> list[Classifier]:
         return [self.anchor]
