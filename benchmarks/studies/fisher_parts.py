@@ -5,7 +5,7 @@
 
 A search is a coordinate search from the method's defaults. Each trial multiplies or divides one
 value of the best trial so far by its factor. Once all those neighbours are tried, the factors give
-way to their square roots. Trials are scored by their AAA on validation data, on a seed of their own.
+way to their square roots. Trials are scored by their validation AAA, on a seed of their own.
 """
 
 import argparse

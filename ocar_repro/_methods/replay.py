@@ -164,20 +164,12 @@ class ReplayStages(ReplayBase):
 
     def backward_pass(self, step: Step, loss: Tensor, first_pass: bool) -> Tensor:
         "Add the preconditioned gradient of `loss` to the gradients, and return `loss`."
-        self.observe_step(step, first_pass)
-        loss.backward()
-        self.precondition()
-        return loss
-
-    def observe_step(self, step: Step, first_pass: bool) -> None:
-        "Show the `step` to the preconditioner, if there is one, before the backward pass."
         if self.preconditioner:
             self.preconditioner.observe(step, first_pass)
-
-    def precondition(self) -> None:
-        "Let the preconditioner, if there is one, rewrite the gradients of the whole pass."
+        loss.backward()
         if self.preconditioner:
             self.preconditioner.precondition()
+        return loss
 
     def update_weights(self) -> None:
         "Take a step on `trained_parameters()`, by default of plain SGD, and clear their gradients."

@@ -37,7 +37,7 @@ OFTEN = {
     "ocar-derpp": {"refresh_every": 2, "logit_weight": 1e-3},
     "ocar-plus": {"refresh_every": 2, "refit_every": 2},
 }
-EAGER = "onpro", "ranpac", "patch-ridge", "er-mkd", "mose"
+EAGER = "onpro", "ranpac", "patch-ridge", "er-ewc", "er-mkd", "mose"
 CASES = [(method, OFTEN.get(method, {})) for method in METHODS if method not in EAGER]
 CASES += [("ocar", OFTEN["ocar"] | {"fisher": "exact"}), ("ocar", {"refresh_every": 1})]
 each_method = pytest.mark.parametrize(("method", "settings"), CASES)

@@ -21,7 +21,8 @@ class ProjectedReplay(Replay):
         self.setup.model.zero_grad()
         step = step_on(self, augmented(self, images), labels)
         loss = self.loss(step)
-        self.observe_step(step, first_pass)
+        if self.preconditioner:
+            self.preconditioner.observe(step, first_pass)
         loss.backward()
         pairs = [
             (parameter.grad, r)
@@ -34,5 +35,6 @@ class ProjectedReplay(Replay):
             opposed = overlap.clamp(max=0) / length.clamp(min=1e-30)
             for g, r in pairs:
                 g.addcmul_(r, opposed, value=-1)
-        self.precondition()
+        if self.preconditioner:
+            self.preconditioner.precondition()
         return loss

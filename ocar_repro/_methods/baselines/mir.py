@@ -53,12 +53,14 @@ class InterferedReplay(Replay):
     def compute_gradients(self, images: Tensor, labels: Tensor, first_pass: bool) -> Tensor:
         step = step_on(self, augmented(self, images), labels)
         loss = self.loss(step)
-        self.observe_step(step, first_pass)
+        if self.preconditioner:
+            self.preconditioner.observe(step, first_pass)
         loss.backward()
         old = self.draw_replay(images, labels)
         if len(old.labels):
             loss = loss + self._replay_the_worst(old)
-        self.precondition()
+        if self.preconditioner:
+            self.preconditioner.precondition()
         return loss
 
     def _replay_the_worst(self, old: Drawn) -> Tensor:

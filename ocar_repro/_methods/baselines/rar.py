@@ -64,11 +64,13 @@ class AdversarialReplay(Replay):
     def compute_gradients(self, images: Tensor, labels: Tensor, first_pass: bool) -> Tensor:
         step = self.forward_pass(images, labels, self.draw_replay(images, labels))
         loss = self.loss(step)
-        self.observe_step(step, first_pass)
+        if self.preconditioner:
+            self.preconditioner.observe(step, first_pass)
         loss.backward()
         if step.new < len(step.labels):
             loss = loss + self._replay_attacked(step, self.draw_replay(images, labels))
-        self.precondition()
+        if self.preconditioner:
+            self.preconditioner.precondition()
         return loss
 
     def _replay_attacked(self, step: Step, old: Drawn) -> Tensor:
