@@ -146,11 +146,16 @@ window.Fuse = class extends window.Fuse {
     const words = query.match(/[\p{L}\p{N}_]+/gu) ?? [];
     const stems = words.map((word) => word.replace(/(?<=....)(ing|ed|es|e|s)$/i, ""));
     const found = super.search(stems.map((stem) => `'${stem}`).join(" "));
-    // The reference of a public name comes first, and the source last.
-    const isName = /[A-Z_]/.test(query.trim().slice(1));
-    const rank = ({ item: { href } }) => {
-      if (href.startsWith("9_source/")) return 2;
-      return isName && href.startsWith("3_guides/api.html") ? 0 : 1;
+    // First come the pages that have the query as a phrase: in a heading, or else most often. The
+    // reference of a public name leads them, and the source comes last.
+    const plain = (text) => text.toLowerCase().replace(/[-\s]+/g, " ");
+    const phrase = plain(query.trim());
+    const isName = /^\w+$/.test(query.trim()) && /[A-Z_]/.test(query.trim().slice(1));
+    const rank = ({ item: { href, title, section, text } }) => {
+      const uses = plain(text).split(phrase).length - 1;
+      const fit = plain(section || title).includes(phrase) ? 0 : 1 + 1 / (1 + uses);
+      if (href.startsWith("9_source/")) return 3 + fit;
+      return isName && href.startsWith("3_guides/api.html") ? fit - 3 : fit;
     };
     return found.sort((a, b) => rank(a) - rank(b)).slice(0, options?.limit);
   }
@@ -180,6 +185,13 @@ for (const toggle of document.querySelectorAll("#quarto-sidebar a.sidebar-item-t
     toggle.click();
   };
 }
+
+addEventListener("keydown", (event) => {
+  if (event.key !== "Escape" || !document.querySelector("#quarto-sidebar.show")) return;
+  const toggle = document.querySelector("button.quarto-btn-toggle");
+  toggle.click();
+  toggle.focus();
+});
 
 // Each still picture gives way to its live figure, where that can be loaded.
 const liveFigures = [...document.querySelectorAll("[data-live]")].map(async (place) => {

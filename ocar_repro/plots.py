@@ -179,9 +179,11 @@ def plot_matrices(matrices: Mapping[str, ArrayLike], shared_scale: bool = False)
     arrays = {title: np.asarray(matrix) for title, matrix in matrices.items()}
     largest = max(np.abs(array).max() for array in arrays.values())
     with plt.rc_context(_STYLE):
-        _, axes = plt.subplots(1, len(arrays), figsize=(2.5 * len(arrays), 2.6), squeeze=False)
+        _, axes = plt.subplots(1, len(arrays), figsize=(2.5 * len(arrays), 3.0), squeeze=False)
         for ax, (title, array) in zip(axes[0], arrays.items(), strict=True):
             limit = largest if shared_scale else np.abs(array).max()
-            ax.imshow(array, cmap="RdBu_r", vmin=-limit, vmax=limit)
+            image = ax.imshow(array, cmap="RdBu_r", vmin=-limit, vmax=limit)
+            scale: dict[str, Any] = {"location": "bottom", "shrink": 0.7, "format": "%.2g"}
+            plt.colorbar(image, ax=ax, ticks=[-limit, 0, limit], **scale)
             ax.set(title=title, xticks=[], yticks=[], frame_on=False)
     return list(axes[0])

@@ -15,6 +15,7 @@ from playwright.sync_api import Locator, Page, expect, sync_playwright
 
 ROOT = Path(__file__).parents[1]
 FIGURES = {"kl": "1_book/fisher", "damping": "1_book/er_to_ocar", "race": "index"}
+SEARCHES = {"KFAC": "api.html", "OnlineLearner": "api.html"}
 WITHOUT_CONTROLS = ".live input, .live-buttons { display: none !important; }"
 OFFLINE = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
 
@@ -44,7 +45,9 @@ def check_figures(page: Page, is_phone: bool) -> None:
         assert before != (before := status.inner_text()), f"{name} ignores the keyboard"
         (target.tap if is_phone else target.click)(position={"x": 250, "y": 20})
         assert before != status.inner_text(), f"{name} ignores the pointer"
-    first = finish_race(live := figure(page, "race"))
+    live = figure(page, "race")
+    live.get_by_role("button", name="Another stream").click()
+    first = finish_race(live)
     live.get_by_label("Buffer size").press("Home")
     expect(live.get_by_role("button", name="Pause")).to_be_visible()
     assert finish_race(live) != first, "the race ignores its buffer size"
@@ -62,6 +65,20 @@ def check_a_finger_drags(page: Page) -> None:
     expect(live.get_by_role("status")).to_contain_text("σ = 0.35")
 
 
+def check_scrolling_leaves_a_slider(page: Page) -> None:
+    box = (slider := figure(page, "damping").locator("input")).bounding_box()
+    assert box
+    before = slider.input_value()
+    touch, x, y = page.context.new_cdp_session(page), box["x"] + 20, box["y"] + 15
+    for kind, up in [("touchStart", 0), ("touchMove", 40), ("touchMove", 120)]:
+        touch.send(
+            "Input.dispatchTouchEvent", {"type": kind, "touchPoints": [{"x": x, "y": y - up}]}
+        )
+    touch.send("Input.dispatchTouchEvent", {"type": "touchEnd", "touchPoints": []})
+    page.wait_for_timeout(300)
+    assert slider.input_value() == before, "scrolling over a slider moves it"
+
+
 def check_sidebar(page: Page, is_phone: bool) -> None:
     page.goto("index.html")
     if is_phone:
@@ -74,6 +91,15 @@ def check_sidebar(page: Page, is_phone: bool) -> None:
     page.keyboard.press("Tab")
     page.keyboard.press("Enter")
     page.wait_for_url("**/notation.html")
+    if is_phone:
+        page.locator("button.quarto-btn-toggle").press("Enter")
+        expect(sidebar := page.locator("#quarto-sidebar.show")).to_be_visible()
+        ends = (
+            "e => [...e.querySelectorAll('.menu-text')].map(t => t.getBoundingClientRect().right)"
+        )
+        assert max(sidebar.evaluate(ends)) <= box["x"] + box["width"], "a title is cut off"
+        page.keyboard.press("Escape")
+        expect(sidebar).to_have_count(0)
 
 
 def check_heading(page: Page) -> None:
@@ -84,11 +110,11 @@ def check_heading(page: Page) -> None:
 
 
 def check_search(page: Page) -> None:
-    for name in ("KFAC", "OnlineLearner"):
+    for query, expected in SEARCHES.items():
         page.goto("index.html")
-        page.locator("#quarto-sidebar .aa-Input").fill(name)
+        page.locator("#quarto-sidebar .aa-Input").fill(query)
         first = page.locator(".aa-Item a").first.get_attribute("href") or ""
-        assert "api.html" in first, f"a search for {name} starts with {first}"
+        assert expected in first, f"a search for {query} starts with {first}"
 
 
 def check_download(page: Page, site: str) -> None:
@@ -134,7 +160,8 @@ def main() -> None:
             check_sidebar(page, is_phone)
             check_heading(page)
             check_download(page, site)
-            for check in [check_a_finger_drags, check_widths] if is_phone else [check_search]:
+            on_a_phone = [check_a_finger_drags, check_scrolling_leaves_a_slider, check_widths]
+            for check in on_a_phone if is_phone else [check_search]:
                 check(page)
     sys.exit(str(faults) if faults else print("The site works at 1280 and at 390 pixels."))
 

@@ -7,6 +7,7 @@ import shutil
 import subprocess
 from html import escape
 from pathlib import Path
+from typing import Any
 from urllib.parse import urlsplit
 
 from execnb.nbio import read_nb, write_nb
@@ -52,13 +53,33 @@ def addresses(settings: dict[str, str], remote: str = "") -> tuple[str, str]:
     return site and site.rstrip("/") + "/", repository.rstrip("/").removesuffix(".git")
 
 
-def how_to_get_it(site: str, repository: str, wheel: str) -> str:
+def how_to_get_it(site: str, repository: str, wheel: str, archive: str = "") -> str:
+    package = f"git+{repository}" if repository else f"{site or STAND_IN}downloads/{wheel}"
+    commands = f"pip install {package}\nocar demo  # ER and OCAR on digits"
     if repository:
-        commands = f"pip install git+{repository}  # the package\ngit clone {repository}  # or all"
-    else:
-        commands = f"pip install {site or STAND_IN}downloads/{wheel}"
+        commands += f"\ngit clone {repository}  # the notebooks and the tests too"
     unknown = "" if site or repository else f' data-built-for="{STAND_IN}"'
-    return f'<pre class="get-it"><code{unknown}>{escape(commands)}</code></pre>'
+    html = f'<pre class="get-it"><code{unknown}>{escape(commands)}</code></pre>'
+    if archive:
+        html += f'<p><a href="downloads/{archive}" download>Download the source</a>, '
+        html += "to run the notebooks and the tests.</p>"
+    return html
+
+
+def write_source_archive() -> str:
+    """The latest commit as a download, and its name. Outside a clone there is none."""
+    name = "ocar_repro-source.zip"
+    command = ["git", "archive", "--prefix=ocar_repro/", "-o", OUT / "downloads" / name, "HEAD"]
+    if not (ROOT / ".git").exists():
+        return ""
+    subprocess.run(command, cwd=ROOT, check=True)
+    return name
+
+
+def fold_plotting_code(notebook: Any) -> None:
+    for cell in notebook.cells:
+        if cell.source.startswith("#| fig-alt"):
+            cell.source = f"#| code-fold: true\n#| code-summary: The figure's code\n{cell.source}"
 
 
 def page_links(page: Path, built_for: str, repository: str, branch: str) -> str:
@@ -83,6 +104,8 @@ def render(pages: list[Path]) -> None:
     for page in pages:
         notebook = read_nb(NBS / page)
         FilterDefaults()(notebook)
+        if page.parts[0] == "1_book":
+            fold_plotting_code(notebook)
         write_nb(notebook, WORK / page)
     subprocess.run(
         ["quarto", "render", "--no-execute", "--log-level", "warning"], cwd=WORK, check=True
@@ -100,13 +123,14 @@ def main() -> None:
     stand_in = "" if site else STAND_IN
     render(pages)
     wheel = write_downloads(pages, OUT, site or stand_in)
+    archive = "" if repository else write_source_archive()
     for page in pages:
         path = OUT / html_page(page)
         html = WIDGET_LOADER.sub("", path.read_text(encoding="utf-8"))
         end = html.index("</header>", html.index('id="title-block-header"'))
         links = page_links(page, stand_in, repository, settings["branch"])
         if page.name in ("index.ipynb", "contributing.ipynb"):
-            links += how_to_get_it(site, repository, wheel)
+            links += how_to_get_it(site, repository, wheel, archive)
         path.write_text(html[:end] + links + html[end:], encoding="utf-8")
     write_redirects()
 

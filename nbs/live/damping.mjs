@@ -1,11 +1,11 @@
 // Move the damping, and see the step turn from the natural gradient to the plain one.
-import { NEW, OLD, dampedStep, ellipse, moved, newLoss, oldLoss, road } from "./maths.mjs";
+import { NEW, OLD, dampedStep, ellipse, moved, newLoss, oldLoss, oldLossHalfway, road } from "./maths.mjs";
 import { COLOURS, DASHED, Plot, THIN, legend, readout, rounded, row, slider } from "./parts.mjs";
 
 const [START, NATURAL, PLAIN] = [[0, 0], 0, 1e9];
 const DAMPINGS = [0.001, 0.01, 0.03, 0.05, 0.1, 0.2, 0.3, 0.5, 0.7, 1, 1.5, 2, 3, 5, 7, 10, 15, 20, 30, 50, 100, 1000];
 const cost = (points) => points.map((point) => [newLoss(START) - newLoss(point), oldLoss(point)]);
-const halfway = (points) => rounded(oldLoss(points.find((point) => newLoss(point) < newLoss(START) / 2)));
+const halfway = (damping) => rounded(oldLossHalfway(damping));
 
 export default function figure() {
   const plane = new Plot(
@@ -45,8 +45,8 @@ export default function figure() {
     );
     costs.draw(costs.line(cost(plain), COLOURS.er, DASHED), costs.line(cost(natural), "black", DASHED), costs.line(cost(ours), COLOURS.ocar, { "stroke-width": 3 }));
     words.textContent =
-      `When half of the new loss is gone, the old loss has risen to ${halfway(ours)}. ` +
-      `With the natural gradient that is ${halfway(natural)}, and with the plain one ${halfway(plain)}.`;
+      `When half of the new loss is gone, the old loss has risen to ${halfway(damping.value)}. ` +
+      `With the natural gradient that is ${halfway(NATURAL)}, and with the plain one ${halfway(PLAIN)}.`;
   }
 
   draw();

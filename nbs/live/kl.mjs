@@ -5,16 +5,16 @@ import { COLOURS, DASHED, Plot, THIN, legend, readout, rounded, row, slider } fr
 const LENGTH = 0.25;
 const ARROWS = { ArrowLeft: [-1, 0], ArrowRight: [1, 0], ArrowUp: [0, 1], ArrowDown: [0, -1] };
 const within = (low, value, high) => Math.min(Math.max(value, low), high);
-/** The heights are scaled so that a Gaussian as wide as `centre` peaks at 1. */
-const density = ([mu, sigma], centre) =>
-  range(161).map((i) => i / 20 - 4).map((x) => [x, (Math.exp(-(((x - mu) / sigma) ** 2) / 2) * centre[1]) / sigma]);
+/** The heights are scaled so that a Gaussian of the width `unit` peaks at 1. */
+const density = ([mu, sigma], unit) =>
+  range(161).map((i) => i / 20 - 4).map((x) => [x, (Math.exp(-(((x - mu) / sigma) ** 2) / 2) * unit) / sigma]);
 
 export default function figure() {
   let centre = [0, 1.2];
   const plane = new Plot(
     "The plane of Gaussians. Drag the dot, or move it with the arrow keys.",
-    { name: "Mean μ", from: -1.5, to: 1.5, ticks: [-1, 0, 1] },
-    { name: "Standard deviation σ", from: 0, to: 2.26, ticks: [0, 1, 2] },
+    { name: "Mean μ", from: -1.7, to: 1.7, ticks: [-1, 0, 1] },
+    { name: "Standard deviation σ", from: 0, to: 2.56, ticks: [0, 1, 2] },
     260,
   );
   const [byLength, byKl] = ["Eight steps of equal length", "Eight steps of equal KL"].map(
@@ -31,8 +31,9 @@ export default function figure() {
       plane.loop(ellipse(gaussianFisher(centre), centre, level.value), COLOURS.er, DASHED),
       plane.dot(centre, 5, "black"),
     );
+    const unit = Math.min(centre[1], 1.75 * (centre[1] - LENGTH)); // so that the narrowest fits
     for (const [plot, steps, colour] of [[byLength, circle(8), COLOURS.grey], [byKl, equalKl(centre, level.value, 8), COLOURS.ocar]]) {
-      plot.draw(...steps.map((step) => plot.line(density(step, centre), colour, THIN)), plot.line(density(centre, centre), "black"));
+      plot.draw(...steps.map((step) => plot.line(density(step, unit), colour, THIN)), plot.line(density(centre, unit), "black"));
     }
     const changes = circle(96).map((step) => gaussianKl(centre, step));
     words.textContent =
@@ -41,7 +42,7 @@ export default function figure() {
   }
 
   function moveTo([mu, sigma]) {
-    centre = [within(-1.2, mu, 1.2), within(0.35, sigma, 1.7)];
+    centre = [within(-0.8, mu, 0.8), within(0.35, sigma, 1.4)];
     draw();
   }
 

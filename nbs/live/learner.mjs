@@ -9,9 +9,10 @@ function addOuter(matrix, weight, a, b) {
 }
 
 export class Learner {
-  /** Each of the two `layers` has its bias as the last column. Without a `damping` this is ER. */
-  constructor(layers, rate, damping) {
-    Object.assign(this, { layers: structuredClone(layers), rate, damping, factors: [], classes: 0 });
+  /** Each of the two `layers` has its bias as the last column. Without a `damping` this is ER.
+   * Each earlier task adds `lambda` to the weight of a replayed sample, and the paper has 1. */
+  constructor(layers, rate, damping, lambda = 1) {
+    Object.assign(this, { layers: structuredClone(layers), rate, damping, lambda, factors: [], classes: 0 });
   }
 
   forward(x) {
@@ -36,7 +37,7 @@ export class Learner {
       const { hidden, logits } = this.forward(x);
       const odds = logits.map((z) => Math.exp(z - Math.max(...logits)));
       const p = odds.map((value) => value / sum(odds));
-      const weight = row < incoming.length ? 1 : Math.max(1, this.classes / CLASSES_PER_TASK);
+      const weight = row < incoming.length ? 1 : 1 + this.lambda * Math.max(0, this.classes / CLASSES_PER_TASK - 1);
       const inputs = [[...x, 1], [...hidden, 1]];
       const errors = p.map((_, label) => {
         const atHead = p.map((chance, c) => chance - (c === label));
@@ -82,11 +83,11 @@ export function withBatch(memory, batch, size, random) {
 
 /** The two learners start alike, and meet the same batches and the same replayed samples. */
 export class Race {
-  constructor({ rate, damping, memorySize, seed }) {
+  constructor({ rate, damping, lambda, memorySize, seed }) {
     const random = (this.random = generator(seed));
     const layer = (rows, columns, scale) => zeros(rows, columns).map((row) => row.map(() => scale * normal(random)));
     const layers = [layer(HIDDEN, 3, 0.7), layer(TASKS * CLASSES_PER_TASK, HIDDEN + 1, 0.1)];
-    this.learners = [new Learner(layers, rate), new Learner(layers, rate, damping)];
+    this.learners = [new Learner(layers, rate), new Learner(layers, rate, damping, lambda)];
     this.tests = range(60 * TASKS * CLASSES_PER_TASK).map((i) => this.sample(Math.floor(i / 60)));
     Object.assign(this, { memorySize, memory: [], batches: 0, curves: [[], []] });
   }

@@ -79,3 +79,10 @@ export function road(damping) {
   }
   return points;
 }
+
+/** The old loss once half of the new one is gone, by steps far smaller than those that are drawn. */
+export function oldLossHalfway(damping) {
+  let theta = [0, 0];
+  while (newLoss(theta) > newLoss([0, 0]) / 2) theta = moved(theta, dampedStep(theta, damping), 0.0005 * (damping + 0.6));
+  return oldLoss(theta);
+}

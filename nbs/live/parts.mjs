@@ -18,7 +18,17 @@ export function slider(name, values, start, changed) {
   const shown = element("span", { class: "live-value", "aria-hidden": true });
   const control = { node: element("label", {}, name, shown, input) };
   const read = () => input.setAttribute("aria-valuetext", (shown.textContent = control.value = values[input.value]));
-  input.oninput = () => (read(), changed());
+  // A touch moves the thumb at once, even if it turns out to scroll the page. So a touch counts
+  // only once it moves sideways or ends, and is undone if the browser takes it for scrolling.
+  let touch = null;
+  const accept = () => ((touch = null), values[input.value] !== control.value && (read(), changed()));
+  const undo = () => (input.value = values.indexOf(control.value));
+  input.onpointerdown = (event) => (touch = event.pointerType === "touch" ? { x: event.clientX } : null);
+  input.onpointermove = (event) => touch && Math.abs(event.clientX - touch.x) > 10 && accept();
+  input.onpointerup = accept;
+  input.onpointercancel = () => touch && undo();
+  input.addEventListener("touchend", () => touch && (undo(), (touch = null)));
+  input.oninput = () => touch || accept();
   read();
   return control;
 }

@@ -36,6 +36,7 @@ export default function figure() {
   );
   const rate = slider("Rate α", [0.01, 0.02, 0.03, 0.05, 0.1, 0.2, 0.3, 0.5], 0.1, restart);
   const damping = slider("OCAR's damping τ", [0.003, 0.01, 0.03, 0.1, 0.3, 1, 3], 0.1, restart);
+  const lambda = slider("OCAR's λ for each old task", [0, 0.3, 1, 3, 10, 30], 1, restart);
   const memory = slider("Buffer size", [0, 6, 12, 30, 60, 120, 300], 30, restart);
   const play = button("", () => (race.isOver ? restart() : setRunning(!timer)));
   const words = readout();
@@ -68,20 +69,21 @@ export default function figure() {
   }
 
   function restart(isRunning = true) {
-    race = new Race({ rate: rate.value, damping: damping.value, memorySize: memory.value, seed });
+    race = new Race({ rate: rate.value, damping: damping.value, lambda: lambda.value, memorySize: memory.value, seed });
+    while (!isRunning && !race.isOver) race.advance(); // at rest, it shows how the race ends
     tick();
-    setRunning(isRunning);
+    setRunning(isRunning && !race.isOver);
   }
 
   restart(false);
   if (!matchMedia("(prefers-reduced-motion: reduce)").matches) {
-    const watcher = new IntersectionObserver(([{ isIntersecting }]) => isIntersecting && (watcher.disconnect(), setRunning(true)), { threshold: 0.9 });
+    const watcher = new IntersectionObserver(([{ isIntersecting }]) => isIntersecting && (watcher.disconnect(), restart()), { threshold: 0.9 });
     watcher.observe(canvases[0]);
   }
   const pair = canvases.map((canvas, i) => row("stack", legend([NAMES[i], [COLOURS.er, COLOURS.ocar][i]]), canvas));
   return [
     row("panels", row("pair", ...pair), curves.node),
-    row("controls", rate.node, damping.node, memory.node),
+    row("controls", rate.node, damping.node, lambda.node, memory.node),
     row("buttons", play, button("Another stream", () => (seed++, restart()))),
     words,
   ];

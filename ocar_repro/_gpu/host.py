@@ -38,8 +38,8 @@ def on_host(function: Callable[[], Answer], device: torch.device | None = None) 
 def upload(value: Any, device: torch.device | None) -> Any:
     "A value or a tuple of values, with its tensors on `device`. The host does not wait for CUDA."
     if isinstance(value, tuple):
-        return tuple(upload(item, device) for item in value)
-    if not isinstance(value, Tensor) or device is None:
+        return tuple([upload(item, device) for item in value])
+    if device is None or not isinstance(value, Tensor) or value.device == device:
         return value
     if value.dtype == torch.float64 and home_of_float64(device) != device:
         value = value.float()

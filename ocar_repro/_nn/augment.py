@@ -28,6 +28,9 @@ def crop_and_flip(
     A negative `pad` means that the images come with a margin of that size. With `reflect`, the
     padding is the image's reflection, and not black.
     """
+    if not (pad or flip):  # the draw is still made, so that later ones do not depend on this
+        on_host(lambda: len(torch.randint(1, (2, len(images)), generator=generator)))
+        return images.contiguous()
     margin = abs(pad)
     border = max(pad, 0)
     padded = F.pad(images, (0, 0, border, border, border, border))

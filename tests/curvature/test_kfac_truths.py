@@ -239,3 +239,19 @@ def test_factors_are_semidefinite_and_the_step_descends(widths, batch, fisher, m
             assert (factor if factor.ndim == 1 else torch.linalg.eigvalsh(factor)).min() > -1e-12
     heavy = step(model, x, damping=1e20, fisher=fisher)
     assert_close({name: 1e20 * g for name, g in heavy.items()}, raw)
+
+
+def test_forward_only_is_the_identity_times_the_mean_over_patches():
+    model, x = convnet(), torch.randn(5, 2, 5, 5)
+    kfac, _ = measured(model, x, repeats=2, fisher="forward-only")
+    patches = F.unfold(model[:3](x), 3, stride=2).mT.flatten(0, 1).detach()
+    expected = torch.kron(torch.eye(4), patches.T @ patches / len(patches))
+    assert_close(torch.kron(*(f.contiguous() for f in kfac.factors()["3"])), expected)
+
+
+def test_forward_only_leaves_out_the_padding():
+    model = nn.Sequential(nn.Linear(3, 4), nn.Tanh(), nn.Linear(4, 2))
+    x, mask = torch.randn(4, 6, 3), torch.arange(6) < torch.tensor([[2], [6], [3], [4]])
+    padded, _ = measured(model, x, mask, fisher="forward-only")
+    packed, _ = measured(model, x[mask], fisher="forward-only")
+    assert_close(block(padded, "0"), block(packed, "0"))

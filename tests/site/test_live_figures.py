@@ -57,6 +57,19 @@ def test_the_damped_step_is_the_package_s_and_every_road_ends_at_the_minimum(dam
     assert_close(end, torch.linalg.solve(new + old, new @ goal), atol=0.01, rtol=0)
 
 
+@pytest.mark.parametrize("damping", [0.0, 5.0])
+def test_the_readout_is_the_old_loss_on_the_exact_flow(damping):
+    old, new, ours = node("return [M.OLD, M.NEW, M.oldLossHalfway(tau)]", tau=damping)
+    goal = torch.tensor([1.0, -1.0])
+    rate = torch.linalg.solve(new + 5 * old + 2 * damping * torch.eye(2), new + old)
+    end = torch.linalg.solve(new + old, new @ goal)
+    times = torch.linspace(0, 5 * (1 + damping), 20_000)
+    path = end - torch.linalg.matrix_exp(-times[:, None, None] * rate) @ end
+    new_loss = ((path - goal) @ new * (path - goal)).sum(1)
+    theta = path[new_loss < new_loss[0] / 2][0]
+    assert ours == pytest.approx(theta @ old @ theta / 2, rel=0.01)
+
+
 @pytest.mark.parametrize("damping", [None, 0.003, 0.1])
 def test_the_racers_take_the_package_s_steps_through_three_tasks(damping):
     model = Classifier(nn.Sequential(nn.Linear(2, 16), nn.Tanh()), 16, 6)
