@@ -2,13 +2,13 @@
 
 # %% auto #0
 __all__ = ['TrainerProtocol', 'Backlog', 'require_finite', 'accuracy_of_each', 'read_rows', 'Progress', 'Evaluator',
-           'TrainingLoop', 'class_accuracy', 'linear_probe_accuracy']
+           'StreamEvaluator', 'TrainingLoop', 'class_accuracy', 'linear_probe_accuracy']
 
 # %% ../../nbs/9_source/07_benchmarks/06_experiment.ipynb #39b14690
 import math
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import accumulate
@@ -194,21 +194,24 @@ class Evaluator:
         for listener in self.listeners:
             listener(where | {"accuracy": fmean(accuracies), "task_accuracy": list(accuracies)})
 
-    def _predictions(self, inputs: Inputs, rows: Tensor) -> Iterator[Tensor]:
+    def _predictions(self, inputs: Inputs, rows: Tensor, come_again: bool) -> Iterator[Tensor]:
+        cache = self._caches[id(inputs)] if come_again else FeatureCache()
         for part in read_rows(inputs, rows, self.device):
-            with self._caches[id(inputs)].holding(part, rows[: len(part)]):
+            with cache.holding(part, rows[: len(part)]):
                 guesses = self.learner.predict_on_device(part)
             rows = rows[len(part) :]
             yield guesses
 
-    def _hits(self, inputs: Inputs, labels: Tensor, sets: list[Tensor]) -> Tensor:
+    def _hits(
+        self, inputs: Inputs, labels: Tensor, sets: list[Tensor], come_again: bool = True
+    ) -> Tensor:
         "Whether each sample of the `sets` is predicted rightly, left on the device."
         if self.may_wait:
             self.settle()
         rows = torch.cat(sets)
         span = Span(self.device)
         with self.trainer.seeded("evaluation"), torch.no_grad():
-            guesses = torch.cat(list(self._predictions(inputs, rows)))
+            guesses = torch.cat(list(self._predictions(inputs, rows, come_again)))
         if guesses.shape != rows.shape:
             raise UsageError("predict must return one label for each image, not scores")
         span.stop()
@@ -220,10 +223,10 @@ class Evaluator:
         hits: Tensor = guesses == upload(labels[rows], guesses.device)
         return hits
 
-# %% ../../nbs/9_source/07_benchmarks/06_experiment.ipynb #1502f3ab
+# %% ../../nbs/9_source/07_benchmarks/06_experiment.ipynb #03da4cb7
 @dataclass(eq=False, repr=False)
-class TrainingLoop(Evaluator):
-    "Trains on the `tasks` in order, and validates when the `schedule` says so."
+class StreamEvaluator(Evaluator):
+    "Scores the learner along its stream, when the `schedule` says so."
 
     schedule: str = "sparse"
     is_blurry: bool = False
@@ -239,6 +242,57 @@ class TrainingLoop(Evaluator):
         self.learnt = self.batches[: len(self.batches) - self.label_delay]  # by the stream's end
         self.is_offline = self.learner.scored_at_end_only
         self.has_anytime_accuracy = not (self.is_mixed or self.is_offline)
+
+    def pooled_accuracy(self) -> float:
+        "The accuracy on all the test samples of the classes that have been seen."
+        seen = self.dataset.train_labels[torch.cat(self.batches[: self.progress.batches])].unique()
+        sets = [torch.isin(self.dataset.test_labels, seen).nonzero().flatten()]
+        return accuracy_of_each(self._hits(*self.test, sets), sets)[0]
+
+    def online_accuracy(self) -> float | None:
+        "The accuracy on the stream's samples as they arrived, if all of them were scored."
+        progress = self.progress
+        if progress.online_samples != self.samples[progress.batches - 1]:
+            return None
+        return 100 * progress.online_hits / progress.online_samples
+
+    def _score_arrival(self, rows: Tensor) -> None:
+        hits = torch.zeros(0)  # before its first label, a learner is never right
+        if self.progress.batches > self.label_delay:
+            hits = super()._hits(*self.train, [rows], come_again=False)
+
+        def record() -> None:
+            self.progress.online_samples += len(rows)
+            self.progress.online_hits += int(hits.sum())
+
+        self.backlog.add(record)
+
+    def _hits(
+        self, inputs: Inputs, labels: Tensor, sets: list[Tensor], come_again: bool = True
+    ) -> Tensor:
+        if 0 < self.progress.batches <= self.label_delay:  # the learner knows no class yet
+            return torch.zeros(sum(map(len, sets)), dtype=torch.bool)
+        return super()._hits(inputs, labels, sets, come_again)
+
+    def _evaluate_if_due(self, task: int, batch: int) -> None:
+        "After the `batch`-th batch of `task`. Both count from 1."
+        batches = self.tasks[task - 1].batches
+        if not self.is_offline:
+            if metrics.is_evaluated(self.schedule, batch, len(batches)):
+                self.score_validation(task)
+            since_due = self.samples[self.progress.batches - 1] % _POOLED_EVERY
+            if self.is_blurry and self.tested and since_due < len(batches[batch - 1]):
+                self.progress.pooled_accuracy.append(self.pooled_accuracy())
+        has_ended = batch == len(batches)
+        if has_ended:
+            self.progress.test_accuracy.append([] if self.is_offline else self.score_test(task))
+        if has_ended or self.may_wait or len(self.backlog) >= _LONGEST_BACKLOG:
+            self.settle()
+
+# %% ../../nbs/9_source/07_benchmarks/06_experiment.ipynb #1502f3ab
+@dataclass(eq=False, repr=False)
+class TrainingLoop(StreamEvaluator):
+    "Trains on the `tasks` in order."
 
     @property
     def is_finished(self) -> bool:
@@ -262,54 +316,16 @@ class TrainingLoop(Evaluator):
         if (number := progress.batches - self.label_delay) > 0:
             rows = self.batches[number - 1]
             inputs = torch.cat(list(read_rows(self.dataset.train_inputs, rows, self.device)))
-            self._train(partial(self.trainer.observe, inputs, self.labels[rows], number))
+            with self._metered():
+                is_finite = self.trainer.observe(inputs, self.labels[rows], number)
+            self._check_later(is_finite)
         self._evaluate_if_due(tasks_done + 1, position + 1)
-
-    def pooled_accuracy(self) -> float:
-        "The accuracy on all the test samples of the classes that have been seen."
-        seen = self.dataset.train_labels[torch.cat(self.batches[: self.progress.batches])].unique()
-        sets = [torch.isin(self.dataset.test_labels, seen).nonzero().flatten()]
-        return accuracy_of_each(self._hits(*self.test, sets), sets)[0]
-
-    def online_accuracy(self) -> float | None:
-        "The accuracy on the stream's samples as they arrived, if all of them were scored."
-        progress = self.progress
-        if progress.online_samples != self.samples[progress.batches - 1]:
-            return None
-        return 100 * progress.online_hits / progress.online_samples
-
-    def _score_arrival(self, rows: Tensor) -> None:
-        hits = self._hits(*self.train, [rows]) if self.progress.batches else torch.zeros(0)
-
-        def record() -> None:
-            self.progress.online_samples += len(rows)
-            self.progress.online_hits += int(hits.sum())
-
-        self.backlog.add(record)
-
-    def _hits(self, inputs: Inputs, labels: Tensor, sets: list[Tensor]) -> Tensor:
-        if 0 < self.progress.batches <= self.label_delay:  # the learner knows no class yet
-            return torch.zeros(sum(map(len, sets)), dtype=torch.bool)
-        return super()._hits(inputs, labels, sets)
-
-    def _evaluate_if_due(self, task: int, batch: int) -> None:
-        "After the `batch`-th batch of `task`. Both count from 1."
-        batches = self.tasks[task - 1].batches
-        if not self.is_offline:
-            if metrics.is_evaluated(self.schedule, batch, len(batches)):
-                self.score_validation(task)
-            since_due = self.samples[self.progress.batches - 1] % _POOLED_EVERY
-            if self.is_blurry and self.tested and since_due < len(batches[batch - 1]):
-                self.progress.pooled_accuracy.append(self.pooled_accuracy())
-        has_ended = batch == len(batches)
-        if has_ended:
-            self.progress.test_accuracy.append([] if self.is_offline else self.score_test(task))
-        if has_ended or self.may_wait or len(self.backlog) >= _LONGEST_BACKLOG:
-            self.settle()
 
     def _finish(self) -> None:
         if self.learner.needs_finishing():
-            self._train(partial(self.trainer.finish_stream, self.progress.finishing))
+            with self._metered():
+                is_finite = self.trainer.finish_stream(self.progress.finishing)
+            self._check_later(is_finite)
             self.progress.finishing += 1
         if not self.learner.needs_finishing():
             if self.is_offline:
@@ -317,12 +333,13 @@ class TrainingLoop(Evaluator):
             self.progress.test_accuracy[-1] = self.score_test(len(self.tasks))
         self.settle()
 
-    def _train(self, work: Callable[[], Tensor]) -> None:
-        "Do a piece of training, and record its cost."
+    @contextmanager
+    def _metered(self) -> Iterator[None]:
+        "A block of training, whose time and FLOPs are recorded."
         span = Span(self.device)
         cpu_started = time.process_time()
         with FlopCount() as count:
-            is_finite = work()
+            yield
         span.stop()
         progress = self.progress
         progress.train_cpu_seconds += time.process_time() - cpu_started
@@ -330,14 +347,15 @@ class TrainingLoop(Evaluator):
             progress.train_flops += count.flops
         if self.trainer.take_replays():
             progress.replayed_batches += 1
-        batch = progress.batches
         task = len(progress.task_train_seconds) - 1
 
         def record() -> None:
-            require_finite(is_finite, "loss", batch)
             progress.task_train_seconds[task] += span.seconds()
 
         self.backlog.add(record)
+
+    def _check_later(self, is_finite: Tensor) -> None:
+        self.backlog.add(partial(require_finite, is_finite, "loss", self.progress.batches))
 
 # %% ../../nbs/9_source/07_benchmarks/06_experiment.ipynb #9d121efe
 def class_accuracy(evaluator: Evaluator) -> dict[str, float]:

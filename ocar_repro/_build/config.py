@@ -170,8 +170,10 @@ def configure(
         raise UsageError(f"{found.name} cannot have a hyperparameter named {min(reserved)}")
 
     values = _plain_defaults(own)
-    if not found.code:
-        values |= {name: value for name, value in _WITHOUT_A_STREAM.items() if name in own}
+    if getattr(found.build, "func", found.build) in METHODS.values():  # by name or as a function
+        values |= {
+            name: value for name, value in _WITHOUT_A_STREAM.items() if values.get(name, 0) is None
+        }
     values |= preset.tuned.get(found.name, {})
     for_data = preset.options()
     options = _plain_defaults(for_data)

@@ -52,7 +52,7 @@ def test_a_batch_stays_on_the_device_and_never_waits(benchmark, method):
     state = learner.state_dict()
     placed = [loss, state["memory"]["images"], *tensors_in(state["model"])]
     curvature = tensors_in(state.get("preconditioner"))
-    assert bool(curvature) == method.startswith(("ocar", "lpr"))
+    assert bool(curvature) == method.startswith(("ocar", "lpr", "er-foof"))
     assert all(tensor.is_meta for tensor in placed + curvature)
 
 

@@ -60,6 +60,7 @@ def test_without_a_buffer_the_averaged_head_predicts():
 def test_reused_scores_are_those_of_evaluating_after_every_batch(monkeypatch):
     config = configure("digits", "ocar-plus", eval="every")
     reusing, anew = (Experiment(config, load_data(config, None), CPU, 3) for _ in range(2))
+    reusing.scores_online = False
     calls, predict = [], reusing.learner.class_scores
     monkeypatch.setattr(reusing.learner, "class_scores", lambda x: calls.append(1) or predict(x))
     while not anew.is_finished:

@@ -99,7 +99,8 @@ def test_a_run_computes_each_image_s_features_once_and_probes_no_network(tmp_pat
     )
     options = {"benchmark": "digits", "method": "patch-ridge", "set": {"filters": 30}}
     result = run(**options, eval="every", out=tmp_path, quiet=True)
-    assert sum(counts) < 2 * 1797  # the warm-up starts again a few times
+    # The warm-up starts again a few times, and the online accuracy takes the stream once more.
+    assert sum(counts) < 2 * 1797 + 1150
     assert result["acc"] > 95 and result["probed_acc"] is None and result["kept_mb"] < 0.3
     counts.clear()
     assert run(**options, eval="every", out=tmp_path, quiet=True) == result and not counts

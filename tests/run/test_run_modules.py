@@ -21,7 +21,7 @@ def test_a_folder_belongs_to_one_process_and_one_configuration(tmp_path):
         ours.save_checkpoint({}, {"batches": 7})
         with pytest.raises(BlockingIOError, match="in use"), other.claimed():
             pass
-    assert ours.checkpoint()["progress"] == {"batches": 7}
+    assert ours.checkpoint()["progress"]["batches"] == 7
     with pytest.raises(FileExistsError, match=r"lr is 0\.1, not 0\.2"):
         other.checkpoint()
     assert load_runs(tmp_path).empty

@@ -179,7 +179,7 @@ def test_the_resnet_with_augmentation_resumes_exactly(png_tree, tmp_path):
         (["--set", "lr=0,001"], "a point for decimals"),
         (["--set", "lr=-1"], "greater than 0"),
         (["--set", "lr=nan"], "bad value lr=nan"),
-        (["--set", "passes=1.5"], "integer"),
+        (["--set", "batch_size=1.5"], "integer"),
         (["--set", "fisher=exct"], "Did you mean exact"),
         (["--set", "tasks=11"], "10 classes cannot fill"),
         (["--set", "validation=0.9999"], "nothing to train on"),
