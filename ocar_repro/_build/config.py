@@ -170,7 +170,8 @@ def configure(
         raise UsageError(f"{found.name} cannot have a hyperparameter named {min(reserved)}")
 
     values = _plain_defaults(own)
-    if getattr(found.build, "func", found.build) in METHODS.values():  # by name or as a function
+    function = inspect.unwrap(found.build)
+    if getattr(function, "func", function) in METHODS.values():  # by name or as a function
         values |= {
             name: value for name, value in _WITHOUT_A_STREAM.items() if values.get(name, 0) is None
         }
