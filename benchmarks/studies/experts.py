@@ -47,4 +47,5 @@ if __name__ == "__main__":
     data = load_cifar100(Path(os.environ["OCAR_DATA"]))
     with computing(threads=1):
         rows = [figures(run, data.test_inputs[:], data.test_labels) for run in runs]
-    pd.DataFrame(rows).to_csv(out, index=False, float_format="%.4g")
+    table = pd.DataFrame(rows)
+    table.to_csv(out, mode="a", header=not out.exists(), index=False, float_format="%.4g")

@@ -67,7 +67,7 @@ def test_the_readout_is_the_old_loss_on_the_exact_flow(damping):
     path = end - torch.linalg.matrix_exp(-times[:, None, None] * rate) @ end
     new_loss = ((path - goal) @ new * (path - goal)).sum(1)
     theta = path[new_loss < new_loss[0] / 2][0]
-    assert ours == pytest.approx(theta @ old @ theta / 2, rel=0.01)
+    assert_close(ours, theta @ old @ theta / 2, rtol=0.01, atol=0)
 
 
 @pytest.mark.parametrize("damping", [None, 0.003, 0.1])
