@@ -15,7 +15,12 @@ from playwright.sync_api import Locator, Page, expect, sync_playwright
 
 ROOT = Path(__file__).parents[1]
 FIGURES = {"kl": "1_book/fisher", "damping": "1_book/er_to_ocar", "race": "index"}
-SEARCHES = {"KFAC": "api.html", "OnlineLearner": "api.html"}
+SEARCHES = dict.fromkeys(["KFAC", "K-FAC", "OnlineLearner"], "api.html")
+SEARCHES |= {
+    "buffer size": "running_experiments",
+    "class incremental": "benchmarks",
+    "DER++": "derpp",
+}
 WITHOUT_CONTROLS = ".live input, .live-buttons { display: none !important; }"
 OFFLINE = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
 
