@@ -79,7 +79,7 @@ def test_each_method_runs_and_resumes_on_the_other_device(method, graphs, tmp_pa
             result = run(**options, stop_after_task=tasks, device=device)
             assert result["hardware"]["device"] == (device or "cuda") and result["tasks"] == tasks
     assert result["engine"]["graphs"] == (
-        graphs and method not in ("onpro", "ranpac", "patch-ridge", "er-mkd", "mose")
+        graphs and method not in ("onpro", "ranpac", "patch-ridge", "er-ewc", "er-mkd", "mose")
     )
 
 
