@@ -38,7 +38,7 @@ def shown(chapter):
 
 
 def test_the_chapters_are_numbered_in_order():
-    assert [int(name[:2]) for name in CHAPTERS] == list(range(1, 15))
+    assert [int(name[:2]) for name in CHAPTERS] == list(range(1, 16))
 
 
 @each_chapter
