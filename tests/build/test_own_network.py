@@ -14,7 +14,7 @@ from ocar_repro import run
 from ocar_repro._build.own_network import split_off_head
 from ocar_repro._methods.methods import METHODS
 
-TRAINING = [name for name in METHODS if name != "ranpac"]  # which moves no weight
+TRAINING = [name for name in METHODS if name not in ("ranpac", "patch-ridge")]  # no weight moves
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore::FutureWarning"),
