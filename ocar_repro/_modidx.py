@@ -1586,8 +1586,6 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '', 'doc_host': '', 'git_url
                                                                                    'ocar_repro/_methods/replay.py'),
                                             'ocar_repro._methods.replay.Replay._passes': ( '2_methods/replay.html#replay._passes',
                                                                                            'ocar_repro/_methods/replay.py'),
-                                            'ocar_repro._methods.replay.Replay._steps': ( '2_methods/replay.html#replay._steps',
-                                                                                          'ocar_repro/_methods/replay.py'),
                                             'ocar_repro._methods.replay.Replay.grow_head': ( '2_methods/replay.html#replay.grow_head',
                                                                                              'ocar_repro/_methods/replay.py'),
                                             'ocar_repro._methods.replay.Replay.learn_batch': ( '2_methods/replay.html#replay.learn_batch',

@@ -391,7 +391,8 @@ class Replay(ReplayStages, ReplayPredictions, ReplayCheckpoints, ReplayTools, Le
             part.begin(rows, self.classes_seen())
         if self.store_first:
             self.store_batch(images, rows)
-        if len(rows) < self.setup.min_batch or not (self._steps() and self._targets.is_ready()):
+        steps = self.setup.steps(self._batches)
+        if len(rows) < self.setup.min_batch or not (steps and self._targets.is_ready()):
             total = torch.zeros((), device=images.device)
         elif self._engine().graphs or "run_on_device" in self.overridden_methods:
             total = self.run_on_device(self._passes, images, rows)
@@ -406,14 +407,11 @@ class Replay(ReplayStages, ReplayPredictions, ReplayCheckpoints, ReplayTools, Le
 
     def _passes(self, images: Tensor, labels: Tensor) -> Tensor:
         total = torch.zeros((), device=images.device)
-        for index in range(on_host(self._steps)):
+        for index in range(on_host(lambda: self.setup.steps(self._batches))):
             with self._logged(images, labels):
                 total += self.compute_gradients(images, labels, first_pass=index == 0).detach()
                 self.update_weights()
         return total
-
-    def _steps(self) -> int:
-        return self.setup.steps(self._batches)
 
     def take_failures(self) -> int:
         "How many factorisations have failed since the last call."
