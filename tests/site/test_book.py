@@ -124,7 +124,7 @@ def test_the_gpu_chapter_counts_the_benchmark_s_network():
     assert [p.shape for p in plain.parameters()] == [p.shape for p in ours.parameters()]
 
 
-@pytest.mark.parametrize("method", ["er", "ocar", "ocar-ace (refresh_every=5, separate=False)"])
+@pytest.mark.parametrize("method", ["er", "ocar", "ocar-ace"])
 def test_the_results_chapter_shows_the_shipped_records(method):
     with files("ocar_repro").joinpath("recorded.csv").open() as file:
         acc = pd.read_csv(file).query("benchmark == 'cifar100' and method == @method")["acc"]
