@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ocar_repro._benchmarks.datasets import Dataset
+from ocar_repro._benchmarks.datasets import Dataset, Inputs, in_parts
 from ocar_repro._build.config import Config
 from ocar_repro._build.device import memory_of
 from ocar_repro._errors import UsageError
@@ -18,19 +18,27 @@ from ocar_repro._nn.networks import mlp
 from ocar_repro._run.stream import benchmark_of
 
 _BYTES_A_PIXEL = 400  # a ResNet-18 keeps more than this of activations, for each input pixel
+_SHARE_FOR_DATA = 0.1  # of a GPU's memory
 
 
-def _dtype_on(device: torch.device, inputs: Tensor) -> torch.dtype:
+def _moved(inputs: Inputs, device: torch.device) -> Inputs:
     is_too_wide = inputs.dtype == torch.float64 and home_of_float64(device) != device
-    return torch.float32 if is_too_wide else inputs.dtype
+    dtype = torch.float32 if is_too_wide else inputs.dtype
+    if isinstance(inputs, Tensor):
+        return inputs.to(device, dtype)
+    size = math.prod(inputs.shape) * dtype.itemsize
+    if device.type != "cuda" or size > _SHARE_FOR_DATA * memory_of(device):
+        return inputs
+    return torch.cat([part.to(device) for part in in_parts(inputs, torch.arange(len(inputs)))])
 
 
 def on_device(dataset: Dataset, device: torch.device) -> Dataset:
-    "`dataset`, with its inputs on `device` unless they are kept on disk."
-    train, test = (
-        inputs.to(device, _dtype_on(device, inputs)) if isinstance(inputs, Tensor) else inputs
-        for inputs in (dataset.train_inputs, dataset.test_inputs)
-    )
+    """`dataset`, with its inputs on `device`.
+
+    Inputs that are on disk stay there, unless they fit in a tenth of a GPU's memory. A GPU would
+    otherwise wait while the validation images are read again for each evaluation.
+    """
+    train, test = (_moved(inputs, device) for inputs in (dataset.train_inputs, dataset.test_inputs))
     return replace(dataset, train_inputs=train, test_inputs=test)
 
 

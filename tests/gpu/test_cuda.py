@@ -21,6 +21,8 @@ from ocar_repro._gpu.fleet import DeviceFailure, round_robin
 from ocar_repro._gpu.graphs import Graphs, capture_on
 from ocar_repro._gpu.streams import on_stream, own_stream
 from ocar_repro._methods.methods import METHODS
+from ocar_repro._run import sizes
+from ocar_repro._run.request import load_data
 from ocar_repro.cli import main
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("one_thread")]
@@ -251,6 +253,17 @@ def test_predictions_are_uploaded_and_made_in_chunks_sized_after_resizing():
     with Watching(look):
         learner.predict(pictures(4200)[0])
     assert largest == {torch.uint8: 4096, torch.float32: 2**24 // (3 * 128 * 128)}
+
+
+@pytest.mark.parametrize("fits", [False, True])
+def test_images_on_disk_move_to_a_card_that_has_room(fits, png_tree, monkeypatch):
+    monkeypatch.setattr("ocar_repro._data.storage._LARGEST_IN_MEMORY", 0)
+    dataset = load_data(configure("folder", "er"), png_tree)
+    images = dataset.train_inputs[torch.arange(24)]
+    monkeypatch.setattr(sizes, "memory_of", lambda _: 10 * images.nbytes + (1 if fits else -1))
+    assert sizes.on_device(dataset, torch.device("cpu")).train_inputs is dataset.train_inputs
+    moved = sizes.on_device(dataset, CUDA).train_inputs[torch.arange(24)]
+    assert moved.is_cuda == fits and moved.cpu().equal(images)
 
 
 def test_the_optimiser_and_its_readings_agree_with_the_cpu_and_move_there():
