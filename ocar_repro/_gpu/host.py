@@ -43,7 +43,8 @@ def upload(value: Any, device: torch.device | None) -> Any:
         return value
     if value.dtype == torch.float64 and home_of_float64(device) != device:
         value = value.float()
-    if value.is_cpu and device.type == "cuda":
+    is_traced = torch.compiler.is_compiling()  # as in an export, which cannot pin memory
+    if value.is_cpu and device.type == "cuda" and not is_traced:
         return value.contiguous().pin_memory().to(device, non_blocking=True)
     return value.to(device)
 

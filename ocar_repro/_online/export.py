@@ -37,7 +37,7 @@ def exported(
     classes: list[int | str],
     path: Path | None,
 ) -> nn.Module:
-    "Export `scores` as a module, for batches of any size like `example`."
+    "Export `scores` as a module, for batches like `example` but of other sizes too."
     scores(example)  # what a method fits on demand is fitted now, and not in the trace
     example = example.permute(0, 3, 1, 2).contiguous() if example.ndim == 4 else example
     try:
@@ -50,7 +50,8 @@ def exported(
     except Exception as error:  # a trace can fail in many ways
         reason = str(error).strip().partition("\n")[0]
         raise UsageError(f"PyTorch cannot export this predictor: {reason}") from error
-    if not any(limits.upper > 2**20 for limits in program.range_constraints.values()):
+    # A trace on CUDA keeps the limits of its kernels, so the range need not be endless.
+    if not any(limits.upper > len(example) for limits in program.range_constraints.values()):
         raise UsageError(
             "the network fixes the size of its batch, so its export would take only two samples: "
             "in its forward, write x.shape[0] or -1 in place of len(x)"

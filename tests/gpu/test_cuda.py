@@ -118,6 +118,27 @@ def test_the_online_learner_agrees_with_the_cpu_and_moves_there(method, tmp_path
     assert_close(scores[1:], scores[:1] * 3, atol=0.05, rtol=0)
 
 
+@pytest.mark.parametrize(
+    "method", ["ocar-auto", "ocar-max", "er-plus", "scr", "ranpac", "patch-ridge", "regression"]
+)
+def test_an_export_predicts_as_the_learner_and_needs_no_gpu(method):
+    x, y = pictures()
+    method, y = ("ocar-auto", y + 0.5) if method == "regression" else (method, y)
+    learner = OnlineLearner(cnn().cuda(), method)
+    learner.observe(x, y)
+    module = learner.export()
+
+    def look(op, tensors):
+        assert not any(t.is_cuda for t in tensors), op
+
+    with Watching(look):
+        scores = module(x)
+    if y.is_floating_point():
+        assert_close(scores[:, 0], learner.predict(x), atol=0.01, rtol=0)
+    else:
+        assert_close(scores.softmax(1), learner.predict_proba(x), atol=0.01, rtol=0)
+
+
 def test_kfac_agrees_with_the_cpu_whatever_the_switch(monkeypatch):
     monkeypatch.setattr(torch.backends, "fp32_precision", "tf32")
     (x, y), steps, seen = pictures(), [], set()

@@ -375,6 +375,16 @@ for method, (chances, classes) in expected.items():
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
 
 
+def test_a_network_that_fixes_the_size_of_its_batch_is_not_exported():
+    class Flat(nn.Flatten):
+        def forward(self, x):
+            return x.reshape(len(x), -1)
+
+    learner = feed(OnlineLearner(nn.Sequential(Flat(), *mlp()), "er"), *blobs(20))
+    with pytest.raises(ValueError, match="fixes the size of its batch"):
+        learner.export()
+
+
 def test_a_copy_and_a_pickle_learn_apart_from_the_original():
     (x, y), original = blobs(60), OnlineLearner(mlp())
     twins = [feed(copy.deepcopy(original), X, Y)]

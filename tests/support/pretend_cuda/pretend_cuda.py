@@ -14,6 +14,7 @@ from types import SimpleNamespace
 
 import torch
 from tape import Tape
+from torch._subclasses import FakeTensor
 
 _backend = ctypes.CDLL(os.environ["PRETEND_CUDA"])
 _backend.install()
@@ -132,9 +133,14 @@ vars(torch.cuda).update(
 )
 torch.cuda.device.__enter__ = torch.cuda.device.__exit__ = _nothing
 torch.accelerator.synchronize = lambda *_: _synchronize()  # Dynamo wants a function of its own
-torch.Tensor.pin_memory = lambda self, *_: self.clone() if self.is_cpu else self.numpy()  # raises
 _empty, _deepcopy = torch.empty, torch.Tensor.__deepcopy__
 torch.empty = lambda *sizes, pin_memory=False, **options: _empty(*sizes, **options)
+
+
+def _pin_memory(self, *_):
+    if isinstance(self, FakeTensor):  # in a trace, where PyTorch's own rule holds
+        return torch.ops.aten._pin_memory(self)
+    return self.clone() if self.is_cpu else self.numpy()  # which raises
 
 
 def _deepcopy_by_clone(self, memo):  # this build cannot allocate a bare storage on the device
@@ -145,7 +151,7 @@ def _deepcopy_by_clone(self, memo):  # this build cannot allocate a bare storage
     return twin
 
 
-torch.Tensor.__deepcopy__ = _deepcopy_by_clone
+torch.Tensor.pin_memory, torch.Tensor.__deepcopy__ = _pin_memory, _deepcopy_by_clone
 for _name in ("nms", "qnms"):  # lets torchvision's CUDA build be imported beside this one
     schema = "(Tensor dets, Tensor scores, float iou_threshold) -> Tensor"
     torch.library.define(f"torchvision::{_name}", schema)
