@@ -81,7 +81,9 @@ def test_cuda_learns_what_the_cpu_does(method):
         else learner.classifier.ridge.weights
         for learner in learners
     )
-    assert_close(cuda, cpu, rtol=0.02, atol=5e-3, check_device=False)
+    # On one CPU, a change in the last bits of its first weights moves OCAR-DER++ by over 5e-3.
+    atol = 1e-2 if method == "ocar-derpp" else 5e-3
+    assert_close(cuda, cpu, rtol=0.02, atol=atol, check_device=False)
 
 
 @pytest.mark.gpu

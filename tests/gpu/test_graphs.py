@@ -73,7 +73,6 @@ def batches(count, side=16, switch=6):
 
 def comparable(state):
     if isinstance(state, dict):
-        state = state | {"capturable": None}  # Adam's, which is set only with graphs
         return {k: comparable(v) for k, v in state.items() if not isinstance(v, str | None)}
     return [comparable(item) for item in state] if isinstance(state, list) else state
 
@@ -139,13 +138,14 @@ def test_a_buffer_that_grows_is_followed(monkeypatch):
 @each_method
 def test_on_a_gpu_a_graph_gives_the_eager_result(method, settings):
     device = torch.device("cuda")
-    few = {"passes": 1 if method == "ocm" else 2, "memory_size": 20, "replay_size": 4}
+    passes, size = (1, 3) if method == "ocm" else (2, 10)  # it has 32 views of each image
+    few = {"passes": passes, "batch_size": size, "memory_size": 20, "replay_size": 4}
     config = configure("cifar100", method, settings=few | settings)
-    stream = (
-        (x[:size], y[:size]) for x, y in batches(24, 32) for size in [3 if method == "ocm" else 10]
-    )
+    stream = ((x[:size], y[:size]) for x, y in batches(24, 32))
     with bench.ready(device):
         learners = [build_learner(config, (32, 32, 3), 6, device, graphs=g) for g in (0, 1)]
+        if method == "ocm":  # Adam rounds differently when it counts its steps on the device
+            learners[0].adam.param_groups[0]["capturable"] = True
         try:
             assert_replays_the_eager_run(learners, stream, device, rtol=1e-4, atol=1e-5)
         finally:
