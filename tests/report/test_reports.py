@@ -186,6 +186,11 @@ def test_our_records_are_ranked_with_the_replay_size_that_they_had(request):
     assert ours == {label.removesuffix(" (refresh_every=1)"): size for label, size in sizes.items()}
 
 
+def test_a_shipped_row_keeps_the_settings_that_are_not_its_defaults():
+    settings = {row.label: row.records[0]["config"] for row in summary.recorded("cifar100")}
+    assert (settings["ocar"], settings["ocar (refresh_every=5)"]) == ({}, {"refresh_every": "5"})
+
+
 def test_the_later_papers_protocol_has_their_published_row(record, tmp_path):
     rules = configure("cifar100-wide", "er").flat()
     record(rules, benchmark="cifar100-wide", tasks=10)
